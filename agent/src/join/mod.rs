@@ -1,0 +1,3 @@
+mod span;
+
+pub use span::{KernelSpan, Resource, Subject};
