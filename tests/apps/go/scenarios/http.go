@@ -1,0 +1,155 @@
+package main
+
+// HTTP traffic in which a connection's last user is the wrong parent. Each request has a body
+// size of its own, which its root span states, so a call's byte count tells whose it is.
+
+import (
+	"bytes"
+	"context"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"strconv"
+	"sync"
+
+	"go.opentelemetry.io/contrib/instrumentation/net/http/otelhttp"
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/propagation"
+	"go.opentelemetry.io/otel/trace"
+)
+
+const (
+	payloadKey = attribute.Key("payload")
+	// Sizes are multiples of this, which is more than a message's headers take.
+	payloadStep = 500
+	// The largest body still fits one of net/http's buffers.
+	requestCount = 6
+)
+
+var instrumentation = []otelhttp.Option{
+	otelhttp.WithTracerProvider(provider),
+	otelhttp.WithPropagators(propagation.TraceContext{}),
+}
+
+func echo(response http.ResponseWriter, request *http.Request) {
+	body := must(io.ReadAll(request.Body))
+	markOptional(request.Context())
+	response.Header().Set("Content-Length", strconv.Itoa(len(body)))
+	must(response.Write(body))
+}
+
+func listen() (net.Listener, string) {
+	listener := must(net.Listen("tcp", "127.0.0.1:0"))
+	return listener, "http://" + listener.Addr().String()
+}
+
+func serve(server *http.Server) string {
+	listener, url := listen()
+	go server.Serve(listener)
+	return url
+}
+
+func tracedClient(protocols *http.Protocols) *http.Client {
+	transport := &http.Transport{Protocols: protocols}
+	return &http.Client{Transport: otelhttp.NewTransport(transport, instrumentation...)}
+}
+
+func post(ctx context.Context, client *http.Client, url string, size int) *http.Response {
+	body := bytes.NewReader(make([]byte, size))
+	return must(client.Do(must(http.NewRequestWithContext(ctx, http.MethodPost, url, body))))
+}
+
+func drain(response *http.Response) {
+	must(io.Copy(io.Discard, response.Body))
+	check(response.Body.Close())
+}
+
+// inRequest runs work in the trace with that index, and gives it the trace's body size.
+func inRequest(index int, work func(ctx context.Context, size int)) {
+	size := (index + 1) * payloadStep
+	inSpan(noSpan, rootName(index), func(ctx context.Context) { work(ctx, size) },
+		trace.WithAttributes(payloadKey.Int(size)))
+}
+
+func postInTurn(client *http.Client, url string) {
+	for index := range requestCount {
+		inRequest(index, func(ctx context.Context, size int) {
+			drain(post(ctx, client, url, size))
+			markOptional(ctx)
+		})
+	}
+}
+
+// A span in main is open for as long as the server runs.
+func spanAroundServe(arguments) {
+	listener, url := listen()
+	server := &http.Server{Handler: http.HandlerFunc(echo)}
+	var serving sync.WaitGroup
+	serving.Go(func() {
+		inSpan(noSpan, "main", func(context.Context) { _ = server.Serve(listener) })
+	})
+	postInTurn(tracedClient(nil), url)
+	check(server.Close())
+	serving.Wait()
+}
+
+// otelhttp ends a client span only when the body is read or closed.
+func unreadBody(arguments) {
+	url := serve(&http.Server{Handler: http.HandlerFunc(echo)})
+	client := tracedClient(nil)
+	for index := range requestCount {
+		inRequest(index, func(ctx context.Context, size int) {
+			response := post(ctx, client, url, size)
+			markOptional(ctx)
+			if index < requestCount/2 {
+				check(response.Body.Close())
+			}
+			markOptional(ctx)
+		})
+		mark(noSpan, optional)
+	}
+}
+
+func pooledConnection(arguments) {
+	postInTurn(tracedClient(nil), serve(&http.Server{Handler: http.HandlerFunc(echo)}))
+}
+
+// One connection's goroutine serves sampled and unsampled requests in turn.
+func keepAlive(arguments) {
+	handler := func(response http.ResponseWriter, request *http.Request) {
+		mark(request.Context(), required)
+		echo(response, request)
+	}
+	traced := otelhttp.NewHandler(http.HandlerFunc(handler), "echo", instrumentation...)
+	postInTurn(tracedClient(nil), serve(&http.Server{Handler: traced}))
+}
+
+// All requests are in flight at once on one HTTP/2 connection.
+func multiplexed(arguments) {
+	var protocols http.Protocols
+	protocols.SetUnencryptedHTTP2(true)
+	var arrived, answered sync.WaitGroup
+	handler := func(response http.ResponseWriter, request *http.Request) {
+		if request.ProtoMajor != 2 {
+			log.Fatal("the request came by ", request.Proto)
+		}
+		arrived.Done()
+		arrived.Wait()
+		echo(response, request)
+	}
+	traced := otelhttp.NewHandler(http.HandlerFunc(handler), "echo", instrumentation...)
+	url := serve(&http.Server{Handler: traced, Protocols: &protocols})
+	client := tracedClient(&protocols)
+
+	// The first request opens the connection that the others share.
+	arrived.Add(1)
+	inSpan(noSpan, "first request", func(ctx context.Context) { drain(post(ctx, client, url, 1)) })
+	arrived.Add(requestCount)
+	for index := range requestCount {
+		answered.Go(func() {
+			inRequest(index, func(ctx context.Context, size int) { drain(post(ctx, client, url, size)) })
+		})
+	}
+	answered.Wait()
+}
