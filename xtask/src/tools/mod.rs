@@ -1,0 +1,4 @@
+//! The other languages' toolchains, and where they come from.
+
+pub mod go;
+pub mod python;
