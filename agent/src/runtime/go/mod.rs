@@ -11,6 +11,10 @@ mod functions;
 mod layout;
 mod module;
 mod reader;
+#[cfg(test)]
+mod sample;
+#[cfg(test)]
+mod tests;
 mod types;
 
 use std::fs::File;
