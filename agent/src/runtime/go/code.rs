@@ -32,8 +32,13 @@ pub fn probe_site(code: &[u8]) -> Option<u64> {
     }
 
     if rest.next_if(compares_stack_guard).is_none() {
-        // A leaf with little or no frame has no check.
-        return rest.next().filter(|_| !large_frame).map(|first| first.ip());
+        // Only a tiny function has no check. Any other start may be a check of an unknown form.
+        let first = rest.next()?;
+        let frameless = matches!(
+            first.mnemonic(),
+            Mnemonic::Ret | Mnemonic::Test | Mnemonic::Jmp
+        );
+        return (!large_frame && (frameless || opens_frame(&first))).then(|| first.ip());
     }
     rest.next_if(|jump| jump.mnemonic() == Mnemonic::Jbe)?;
     rest.next().filter(opens_frame).map(|site| site.ip())
@@ -122,10 +127,11 @@ mod tests {
 
     #[test]
     fn an_unknown_or_cut_prologue_has_no_site() {
-        let clear_ax = b"\x31\xc0";
+        let clear_ax: &[u8] = b"\x31\xc0";
         assert_eq!(probe_site(&[CMP_SP, JBE_SHORT, clear_ax].concat()), None);
         assert_eq!(probe_site(&[CMP_SP, PUSH_BP].concat()), None);
         assert_eq!(probe_site(&[CMP_SP, &JBE_NEAR[..3]].concat()), None);
+        assert_eq!(probe_site(&[clear_ax, PUSH_BP].concat()), None);
         assert_eq!(probe_site(b""), None);
     }
 
