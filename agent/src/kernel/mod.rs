@@ -1,3 +1,5 @@
+pub mod host;
+
 use std::borrow::Cow;
 /// Nanoseconds since the Unix epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
