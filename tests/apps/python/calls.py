@@ -17,7 +17,7 @@ CREATE = os.O_WRONLY | os.O_CREAT
 held = []
 
 
-def paths():
+def paths(*names):
     os.makedirs("sub/dir")
     directory = os.open("sub/dir", os.O_RDONLY)
     long_directory = os.path.join(os.getcwd(), *["d" * 199] * 10)
@@ -29,7 +29,8 @@ def paths():
         "long": (f"{long_directory}/long.txt", None),
         "non-utf-8": (b"caf\xe9.txt", None),
     }
-    for name, (path, base) in cases.items():
+    for name in names:
+        path, base = cases[name]
         with span(name):
             descriptor = os.open(path, CREATE, dir_fd=base)
             os.write(descriptor, b"abc")
@@ -144,7 +145,8 @@ def i386_getpid():
     code.write(bytes.fromhex("b814000000 cd80 c3"))  # mov eax, 20; int 0x80; ret
     call = ctypes.CFUNCTYPE(ctypes.c_int)(ctypes.addressof(ctypes.c_char.from_buffer(code)))
     with span("i386"):
-        assert call() == os.getpid()
+        pid = call()
+    assert pid == os.getpid()
 
 
 def secrets(secret):
@@ -196,6 +198,7 @@ def exit_mid_call():
     os._exit(0)
 
 
-def replace_process(*command):
+def replace_process():
+    command = os.environ["APP_SUCCESSOR"].splitlines()
     with span("exec"):
         os.execv(command[0], command)

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"strings"
 	"syscall"
 )
 
@@ -51,9 +52,9 @@ func block(arguments) {
 	})
 }
 
-// exec PROGRAM [ARG]...: replaces the process from inside a span.
-func replaceProcess(args arguments) {
+func replaceProcess(arguments) {
+	command := strings.Split(os.Getenv("APP_SUCCESSOR"), "\n")
 	inSpan(noSpan, "exec", func(context.Context) {
-		check(syscall.Exec(args[0], args, os.Environ()))
+		check(syscall.Exec(command[0], command, os.Environ()))
 	})
 }

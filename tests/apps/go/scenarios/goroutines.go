@@ -71,6 +71,14 @@ func consumeBatch(flags trace.TraceFlags) {
 	}
 }
 
+// server-spans COUNT: the process looks like one that only ever serves requests.
+func serverSpans(args arguments) {
+	for index := range args.number(0) {
+		inSpan(noSpan, rootName(index), func(ctx context.Context) { mark(ctx, required) },
+			trace.WithSpanKind(trace.SpanKindServer))
+	}
+}
+
 func recordOnly(arguments) {
 	inSpan(noSpan, "record-only request", markOptional)
 	inSpan(noSpan, "batch", func(context.Context) {

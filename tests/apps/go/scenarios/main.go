@@ -26,6 +26,7 @@ func (a arguments) number(index int) int {
 
 var scenarios = map[string]func(arguments){
 	"build":   describeBuild,
+	"pid":     func(arguments) { answer = strconv.Itoa(os.Getpid()) },
 	"control": func(arguments) { control() },
 	"probe":   probe,
 	"oracle":  oracle,
@@ -34,6 +35,7 @@ var scenarios = map[string]func(arguments){
 	"never-ended":        neverEnded,
 	"unsampled-inside":   unsampledInside,
 	"other-trace-inside": otherTraceInside,
+	"server-spans":       serverSpans,
 	"record-only":        recordOnly,
 	"siblings":           siblings,
 	"shared-goroutine":   sharedGoroutine,

@@ -1,0 +1,59 @@
+//! A cgroup of a test's own.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use crate::Process;
+
+/// Declare it before the processes that join it: it can be removed only once they are gone.
+pub struct Cgroup {
+    directory: PathBuf,
+}
+
+impl Cgroup {
+    pub fn create() -> Self {
+        let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
+        let mount = mounts
+            .lines()
+            .find_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
+                [_, mount, "cgroup2", ..] => Some(mount),
+                _ => None,
+            });
+        Self::below(Path::new(
+            mount.expect("this test needs cgroup v2 to be mounted"),
+        ))
+    }
+
+    pub fn child(&self) -> Self {
+        Self::below(&self.directory)
+    }
+
+    pub fn path(&self) -> &str {
+        self.directory.to_str().unwrap()
+    }
+
+    pub fn add(&self, process: &Process) {
+        fs::write(
+            self.directory.join("cgroup.procs"),
+            process.pid().to_string(),
+        )
+        .unwrap();
+    }
+
+    fn below(parent: &Path) -> Self {
+        let directory = tempfile::Builder::new()
+            .prefix("kernspan-test-")
+            .tempdir_in(parent);
+        Self {
+            directory: directory.expect("making a cgroup needs root").keep(),
+        }
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir(&self.directory);
+    }
+}

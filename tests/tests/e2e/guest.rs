@@ -1,0 +1,47 @@
+//! The tests that `cargo xtask vm` also runs on the oldest supported kernel. They are small,
+//! because that guest is emulated.
+
+use kernspan_tests::{Agent, Cgroup, EVERY_CALL, Journal, Process, Program, Traced};
+use nix::sys::signal::Signal;
+
+use crate::{GO, PYTHON};
+
+#[test]
+fn doctor_loads_every_program() {
+    Process::complete(Program::kernspan().args(["doctor"]))
+        .assert_success()
+        .assert_says(&["kernel"])
+        .assert_says(&["BTF"])
+        .assert_says(&["privileges"])
+        .assert_says(&["lockdown"]);
+}
+
+#[test]
+fn go_calls_get_their_parents() {
+    let outcome = Traced::through(GO, EVERY_CALL, &["oracle 64 8"]);
+    assert!(outcome.journal.required() > 5_000);
+}
+
+#[test]
+fn python_calls_get_their_parents() {
+    let outcome = Traced::through(
+        PYTHON,
+        EVERY_CALL,
+        &["oracle.threads 8 4", "oracle.tasks 8 4"],
+    );
+    assert!(outcome.journal.required() > 600);
+}
+
+#[test]
+fn a_cgroup_is_traced_and_a_process_outside_it_is_not() {
+    let cgroup = Cgroup::create();
+    let (mut member, mut outsider) = (Process::start(GO.app()), Process::start(GO.app()));
+    cgroup.add(&member);
+    let mut agent = Agent::start(Agent::program(&["--cgroup", cgroup.path()]));
+    outsider.run(GO.control());
+    member.run(GO.control());
+    member.finish().assert_success();
+
+    let report = agent.stop(Signal::SIGTERM);
+    Journal::of(&member).assert_matches(&report.spans);
+}

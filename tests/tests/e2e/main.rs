@@ -1,0 +1,21 @@
+//! End-to-end tests: the built agent, run as a user runs it, on real applications.
+//! `cargo xtask test` prepares and runs them.
+
+mod backends;
+mod decoding;
+mod doctor;
+mod failures;
+mod folding;
+mod go_patterns;
+mod guest;
+mod harm;
+mod oracle;
+mod python_patterns;
+mod resource;
+mod targets;
+
+use kernspan_tests::Runtime;
+
+/// The runtimes for tests that do not depend on a build or release.
+const GO: Runtime = Runtime::Go("plain");
+const PYTHON: Runtime = Runtime::Python("3.13");
