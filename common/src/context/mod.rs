@@ -1,4 +1,37 @@
+//! A walker for each runtime: from a thread to the span that its work belongs to.
+
 pub mod go;
+pub mod python;
+mod service;
+
+use bytemuck::{Pod, Zeroable};
+pub use service::{Attribute, Service, Text};
+
+/// A sampled, open span of the application.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct Parent {
+    /// The ids' bytes as they go on the wire, held as words.
+    pub trace_id: [u64; 2],
+    pub span_id: u64,
+    /// The address of the span's resource in the process. A process can hold several services.
+    pub resource: u64,
+}
+
+/// Why a call has no parent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Miss {
+    /// No sampled span is open here. This is the usual case, and no loss.
+    NoSpan,
+    /// A span is open, but the work may be another's.
+    Ambiguous,
+    /// The span is a forked copy, which will never end or be sent.
+    Forked,
+    /// Memory was absent, or did not hold what the layout promised.
+    Unreadable,
+    /// A table or text was past the walker's bounds.
+    TooLarge,
+}
 
 /// How a call's parent is known.
 #[repr(u8)]
@@ -11,6 +44,12 @@ pub enum Attribution {
 }
 
 impl Attribution {
+    pub fn from_record(value: u8) -> Option<Self> {
+        [Self::Context, Self::Goroutine]
+            .into_iter()
+            .find(|attribution| *attribution as u8 == value)
+    }
+
     /// The value of `kernel.attribution`.
     pub fn name(self) -> &'static str {
         match self {
@@ -19,3 +58,14 @@ impl Attribution {
         }
     }
 }
+
+/// A word of the process that keeps its value while the parent is open. Address 0 stands for none.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Witness {
+    pub address: u64,
+    pub value: u64,
+}
+
+/// The bit of the W3C trace flags that says the trace is sampled.
+const SAMPLED: u8 = 1;

@@ -1,0 +1,229 @@
+//! CPython needs no probe: the SDK's current span is reached from the thread, at the system call.
+//!
+//! thread pointer → thread state → context → the variable `current_context` → a dict → the span → its ids.
+//!
+//! Nothing on the way needs an address from the agent. The walker finds each step by name, and keeps it in a
+//! [`Route`] that it checks on every later use.
+
+mod hamt;
+mod layout;
+mod object;
+#[cfg(test)]
+mod tests;
+
+use bytemuck::{Pod, Zeroable};
+pub use layout::{Instances, Layout};
+pub use object::{Dict, Walker};
+
+use self::object::{Hint, Name};
+use super::{Miss, Parent, SAMPLED, Service, Witness};
+use crate::memory::{Memory, Prefix};
+
+/// glibc's `struct pthread` on x86-64: `specific_1stblock[0].data`, the step between keys, and their number.
+const THREAD_SPECIFIC: u32 = 0x318;
+const THREAD_SPECIFIC_STEP: u32 = 16;
+const THREAD_SPECIFIC_KEYS: u32 = 32;
+
+/// The SDK's context keys are a name, a hyphen and a UUID.
+const UUID_SUFFIX: usize = 37;
+const SPAN_KEY_LENGTH: u64 = ("current-span".len() + UUID_SUFFIX) as u64;
+const SUPPRESS_KEY_LENGTH: u64 = ("suppress_instrumentation".len() + UUID_SUFFIX) as u64;
+/// The most entries that an SDK context may have.
+const CONTEXT_LIMIT: u64 = 256;
+
+/// What earlier walks learned about one process. Its threads share it without a lock: each field is checked when
+/// used, and a stale one costs only a search.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Route {
+    /// From the thread pointer to the thread-specific value that holds the thread state.
+    thread_state: u64,
+    variable: u64,
+    variable_hash: u64,
+    /// The last context that was searched for the variable in vain.
+    searched: u64,
+    none: u64,
+    non_recording_type: u64,
+    span_context: Hint,
+    end_time: Hint,
+    start_time: Hint,
+    resource: Hint,
+}
+
+/// The thread's current span.
+pub struct Current {
+    pub parent: Parent,
+    pub witness: Witness,
+}
+
+impl<M: Memory> Walker<'_, M> {
+    /// `born` is the wall-clock time of the process's fork, in nanoseconds.
+    #[inline(always)]
+    pub fn current(
+        &self,
+        thread_pointer: u64,
+        born: u64,
+        route: &mut Route,
+    ) -> Result<Current, Miss> {
+        let thread_state = self.thread_state(thread_pointer, route)?;
+        let context = self
+            .memory
+            .word(thread_state, self.layout.thread_state_context)?;
+        if context == 0 {
+            return Err(Miss::NoSpan);
+        }
+        let span = self.span_in(self.sdk_context(context, route)?)?;
+        self.open_span(span, born, route)
+    }
+
+    /// The interpreter's own thread-local is null while the GIL is released, which is when calls are made. The
+    /// thread-specific value stays; it is the one that points to a state with this thread's id.
+    #[inline(always)]
+    fn thread_state(&self, thread_pointer: u64, route: &mut Route) -> Result<u64, Miss> {
+        let state_at = |offset: u32| {
+            let state = self
+                .memory
+                .word(thread_pointer, offset)
+                .ok()
+                .filter(|&state| state != 0)?;
+            (self.memory.word(state, self.layout.thread_state_id) == Ok(thread_pointer))
+                .then_some(state)
+        };
+        let mut offset = route.thread_state;
+        if offset == 0 {
+            self.memory
+                .repeat(THREAD_SPECIFIC_KEYS, &mut offset, |offset, key| {
+                    let candidate = THREAD_SPECIFIC + key * THREAD_SPECIFIC_STEP;
+                    let found = state_at(candidate).is_some();
+                    if found {
+                        *offset = candidate.into();
+                    }
+                    !found
+                });
+            route.thread_state = offset;
+        }
+        state_at(offset as u32).ok_or(Miss::NoSpan)
+    }
+
+    /// The span in an SDK context, unless the SDK is doing its own work there.
+    #[inline(always)]
+    fn span_in(&self, sdk_context: u64) -> Result<u64, Miss> {
+        let dict = self.dict(sdk_context)?;
+        if dict.count > CONTEXT_LIMIT {
+            return Err(Miss::TooLarge);
+        }
+        let mut span = 0u64;
+        self.memory
+            .repeat(dict.count as u32, &mut span, |span, index| {
+                let Ok(key) = self.key(&dict, index.into()) else {
+                    return true;
+                };
+                let Ok(length @ (SPAN_KEY_LENGTH | SUPPRESS_KEY_LENGTH)) = self.text_length(key)
+                else {
+                    return true;
+                };
+                let Ok(prefix) =
+                    self.text_prefix(key, if length == SPAN_KEY_LENGTH { 13 } else { 16 })
+                else {
+                    return true;
+                };
+                if prefix == const { Prefix::of("suppress_instrumentation") } {
+                    *span = 0;
+                    return false;
+                }
+                if prefix == const { Prefix::of("current-span-") } {
+                    *span = self.value(&dict, index.into()).unwrap_or(0);
+                }
+                true
+            });
+        if span == 0 {
+            Err(Miss::NoSpan)
+        } else {
+            Ok(span)
+        }
+    }
+
+    /// Accepts a recording SDK span that is sampled, has not ended, and was started by this process.
+    #[inline(always)]
+    fn open_span(&self, span: u64, born: u64, route: &mut Route) -> Result<Current, Miss> {
+        let memory = self.memory;
+        let class = self.class(span)?;
+        if class == route.non_recording_type {
+            return Err(Miss::NoSpan);
+        }
+        let fields = self.instance(span, class)?;
+        let Ok(end_slot) = self.slot(
+            &fields,
+            const { Name::of("_end_time") },
+            &mut route.end_time,
+        ) else {
+            if self.class_is(class, const { Name::of("NonRecordingSpan") }) {
+                route.non_recording_type = class;
+            }
+            return Err(Miss::NoSpan);
+        };
+        let end_time = memory.word(end_slot, 0)?;
+        if end_time != route.none {
+            if !self.class_is(self.class(end_time)?, const { Name::of("NoneType") }) {
+                return Err(Miss::NoSpan);
+            }
+            route.none = end_time;
+        }
+
+        let context = self.field(
+            &fields,
+            const { Name::of("_context") },
+            &mut route.span_context,
+        )?;
+        let [trace_id, span_id, _is_remote, flags] =
+            memory.at::<[u64; 4]>(context, self.layout.tuple_items)?;
+        if self.integer(flags)?.low as u8 & SAMPLED == 0 {
+            return Err(Miss::NoSpan);
+        }
+        let start_time = self.field(
+            &fields,
+            const { Name::of("_start_time") },
+            &mut route.start_time,
+        )?;
+        if self.integer(start_time)?.low < born {
+            return Err(Miss::Forked);
+        }
+        let resource = self.field(
+            &fields,
+            const { Name::of("_resource") },
+            &mut route.resource,
+        )?;
+        let span_id = self.integer(span_id)?.low.to_be();
+        let trace_id = self.integer(trace_id)?;
+        Ok(Current {
+            parent: Parent {
+                trace_id: [trace_id.high.to_be(), trace_id.low.to_be()],
+                span_id,
+                resource,
+            },
+            witness: Witness {
+                address: end_slot,
+                value: end_time,
+            },
+        })
+    }
+
+    /// Adds to `service` from a `Resource`.
+    #[inline(always)]
+    pub fn service(&self, resource: u64, service: &mut Service) -> Result<(), Miss> {
+        let attributes = self.attribute(resource, const { Name::of("_attributes") })?;
+        let dict = self.dict(self.attribute(attributes, const { Name::of("_dict") })?)?;
+        service.gather(self.memory, dict.count, |service, index| {
+            let key = self.key(&dict, index.into())?;
+            let Some(key) = self.text(key)?.filter(|key| key.width == 1) else {
+                return Ok(());
+            };
+            if Service::wants(self.memory, key)?
+                && let Some(value) = self.text(self.value(&dict, index.into())?)?
+            {
+                service.push(self.memory, key, value)?;
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,61 @@
+//! Which arguments of a system call say what it acts on. The agent fills a table of these for the architecture.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Numbers from here on have no shape.
+pub const SHAPES: usize = 1024;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Shape {
+    pub operand: Operand,
+    /// The index of the operand's first argument.
+    pub argument: u8,
+    pub peer: Peer,
+    pub role: Role,
+}
+
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Operand(u8);
+
+impl Operand {
+    pub const NONE: Self = Self(0);
+    pub const DESCRIPTOR: Self = Self(1);
+    pub const PATH: Self = Self(2);
+    /// A directory's descriptor, then a path.
+    pub const PATH_AT: Self = Self(3);
+    /// A descriptor, unless the flags before it say that the mapping is anonymous.
+    pub const MAPPED_FILE: Self = Self(4);
+}
+
+/// Where a call names its peer, other than through its descriptor.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Peer(u8);
+
+impl Peer {
+    pub const NONE: Self = Self(0);
+    /// As the arguments of the call of that name do.
+    pub const CONNECT: Self = Self(1);
+    pub const SENDTO: Self = Self(2);
+    pub const SENDMSG: Self = Self(3);
+    pub const RECVFROM: Self = Self(4);
+    pub const RECVMSG: Self = Self(5);
+    /// Through the descriptor that it returns.
+    pub const ACCEPT: Self = Self(6);
+}
+
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Role(u8);
+
+impl Role {
+    pub const OTHER: Self = Self(0);
+    /// Takes in what a peer sent; an event loop does this for whichever request is waiting.
+    pub const RECEIVE: Self = Self(1);
+    /// Replaces the memory that holds its path.
+    pub const EXEC: Self = Self(2);
+    /// Never returns to its caller, so it has no duration and makes no span.
+    pub const NO_RETURN: Self = Self(3);
+}

@@ -1,0 +1,64 @@
+//! From a descriptor of the current process to the file or socket behind it.
+
+use kernspan_common::{context::Miss, memory::Memory, record::CallKey};
+
+use crate::{bpf::Kernel, maps::offset, path::Path, socket, task::Task};
+
+const S_IFMT: u16 = 0o170_000;
+const S_IFSOCK: u16 = 0o140_000;
+
+#[derive(Clone, Copy)]
+pub struct File {
+    /// The `struct file`; 0 for the working directory, which has none.
+    address: u64,
+    path: Path,
+}
+
+impl File {
+    #[inline(always)]
+    pub fn of_descriptor(descriptor: u64) -> Result<Self, Miss> {
+        let descriptor = descriptor as u32;
+        let table = Kernel.word(
+            Task::current().field(offset!(task_files))?,
+            offset!(files_table),
+        )?;
+        if descriptor >= Kernel.at(table, offset!(table_size))? {
+            return Err(Miss::NoSpan);
+        }
+        let files = Kernel.word(table, offset!(table_files))?;
+        let address = Kernel.word(files.wrapping_add(u64::from(descriptor) << 3), 0)?;
+        Ok(Self {
+            address,
+            path: Kernel.at(address, offset!(file_path))?,
+        })
+    }
+
+    #[inline(always)]
+    pub fn working_directory() -> Result<Self, Miss> {
+        let path = Kernel.at(Task::current().field(offset!(task_fs))?, offset!(fs_cwd))?;
+        Ok(Self { address: 0, path })
+    }
+
+    #[inline(always)]
+    pub fn is_watched_by_epoll(&self) -> bool {
+        Kernel.word(self.address, offset!(file_epoll)) != Ok(0)
+    }
+
+    /// Makes this file, or this socket's peer, the subject of a call.
+    #[inline(always)]
+    pub fn describe(&self, call: &mut CallKey) -> Result<(), Miss> {
+        let inode = Kernel.word(self.path.dentry, offset!(dentry_inode))?;
+        if Kernel.at::<u16>(inode, offset!(inode_mode))? & S_IFMT == S_IFSOCK
+            && self.path.is_nameless()?
+        {
+            self.describe_socket(call)
+        } else {
+            self.path.describe(inode, call)
+        }
+    }
+
+    #[inline(always)]
+    pub fn describe_socket(&self, call: &mut CallKey) -> Result<(), Miss> {
+        socket::describe_peer(Kernel.word(self.address, offset!(file_private))?, call)
+    }
+}

@@ -1,0 +1,98 @@
+//! Folds a thread's repeated calls.
+//!
+//! The first call with a key is written at once, and only its repeats wait. They are written when the key changes,
+//! when the thread exits, and by the agent's sweep.
+
+use core::{ffi::c_void, ptr};
+
+use aya_ebpf::{
+    helpers::generated::bpf_for_each_map_elem, macros::raw_tracepoint,
+    programs::RawTracePointContext,
+};
+use kernspan_common::record::{Call, CallKey, Counter, Kind, SLOW_CALL_NS};
+
+use crate::{
+    bpf,
+    maps::{FOLDING, THREADS, Thread, count, setting},
+    ring,
+};
+
+/// Writes or folds the call that the thread has just finished.
+#[inline(always)]
+pub fn add(thread: &mut Thread) {
+    let Thread {
+        call,
+        fold,
+        fold_lock,
+        ..
+    } = thread;
+    if setting(&FOLDING) == 0 || call.total_ns >= SLOW_CALL_NS || bpf::swap(fold_lock, 1) != 0 {
+        return write(call);
+    }
+    if !same_key(&fold.key, &call.key) {
+        write_repeats(fold);
+        write(call);
+        fold.key = call.key;
+    } else if fold.count == 0 {
+        *fold = *call;
+    } else {
+        fold.last = call.last;
+        fold.count += 1;
+        fold.total_ns += call.total_ns;
+        fold.max_ns = fold.max_ns.max(call.max_ns);
+        fold.value = fold.value.wrapping_add(call.value);
+    }
+    bpf::swap(fold_lock, 0);
+}
+
+#[inline(always)]
+pub fn flush(thread: &mut Thread) {
+    if thread.fold.count != 0 && bpf::swap(&mut thread.fold_lock, 1) == 0 {
+        write_repeats(&mut thread.fold);
+        bpf::swap(&mut thread.fold_lock, 0);
+    }
+}
+
+/// Run by the agent, and attached to nothing.
+#[raw_tracepoint]
+fn sweep(_context: RawTracePointContext) {
+    extern "C" fn visit(_map: *mut c_void, _tid: &u32, thread: &mut Thread, _: *mut c_void) -> u64 {
+        flush(thread);
+        0
+    }
+    // SAFETY: `visit` has the signature that the helper asks for this map.
+    unsafe {
+        bpf_for_each_map_elem(
+            ptr::from_ref(&THREADS).cast_mut().cast(),
+            visit as *mut c_void,
+            ptr::null_mut(),
+            0,
+        )
+    };
+    ring::push(&Kind::SWEPT);
+}
+
+#[inline(always)]
+fn write_repeats(fold: &mut Call) {
+    if fold.count != 0 {
+        write(fold);
+        fold.count = 0;
+    }
+}
+
+#[inline(always)]
+fn write(call: &Call) {
+    if !ring::push(call) {
+        count(Counter::RingFull, call.count.into());
+    }
+}
+
+#[inline(always)]
+fn same_key(a: &CallKey, b: &CallKey) -> bool {
+    type Words = [u64; size_of::<CallKey>() / 8];
+    let (a, b): (&Words, &Words) = (bytemuck::must_cast_ref(a), bytemuck::must_cast_ref(b));
+    a.iter()
+        .zip(b)
+        .fold(0, |difference, (a, b)| difference | (a ^ b))
+        == 0
+}

@@ -1,0 +1,115 @@
+//! The maps and settings that several programs share. The agent finds them by these names.
+
+use aya_ebpf::{
+    bindings::BPF_F_NO_PREALLOC,
+    macros::map,
+    maps::{HashMap, PerCpuArray, ProgramArray},
+};
+use bytemuck::{Pod, Zeroable};
+use kernspan_common::{
+    context::{Miss, Witness},
+    kernel_offsets::KernelOffsets,
+    process::{MAX_PROCESSES, Process, ProcessId, Reader, Runtime},
+    record::{Call, Counter},
+    shape::Shape,
+};
+
+use crate::bpf;
+
+#[unsafe(no_mangle)]
+pub static OFFSETS: KernelOffsets = KernelOffsets::UNSET;
+
+/// The offset of a field of the running kernel.
+macro_rules! offset {
+    ($field:ident) => {
+        $crate::maps::setting(&$crate::maps::OFFSETS.$field)
+    };
+}
+pub(crate) use offset;
+
+/// Reads a constant that the agent has rewritten since the compiler saw it.
+#[inline(always)]
+pub fn setting<T: Copy>(value: &T) -> T {
+    // SAFETY: a reference is valid to read.
+    unsafe { core::ptr::read_volatile(value) }
+}
+
+/// 1 if repeated calls are folded.
+#[unsafe(no_mangle)]
+pub static FOLDING: u32 = 0;
+
+/// The targets, by global pid.
+#[map]
+pub static PROCESSES: HashMap<u32, Process> =
+    HashMap::with_max_entries(MAX_PROCESSES, BPF_F_NO_PREALLOC);
+
+#[map]
+pub static READERS: HashMap<ProcessId, Reader> =
+    HashMap::with_max_entries(MAX_PROCESSES, BPF_F_NO_PREALLOC);
+
+/// The threads that have made a call under a sampled span, by global thread id.
+#[map]
+pub static THREADS: HashMap<u32, Thread> = HashMap::with_max_entries(16_384, BPF_F_NO_PREALLOC);
+
+#[map]
+pub static ENTER_PROGRAMS: ProgramArray = ProgramArray::with_max_entries(Runtime::SLOTS, 0);
+
+#[map]
+static COUNTERS: PerCpuArray<u64> = PerCpuArray::with_max_entries(Counter::COUNT, 0);
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Thread {
+    /// 1 from the entry of a call that has a parent until its exit.
+    pub in_call: u32,
+    pub shape: Shape,
+    pub arguments: [u64; 8],
+    pub witness: Witness,
+    pub call: Call,
+    /// The key of the last call written, and the totals of the repeats since.
+    pub fold: Call,
+    /// Held while `fold` is in use, as the sweep runs on other CPUs.
+    pub fold_lock: u64,
+}
+
+impl Thread {
+    #[inline(always)]
+    pub fn argument(&self, index: u8) -> u64 {
+        self.arguments[usize::from(index & 7)]
+    }
+}
+
+/// A map's value, to change in place.
+#[inline(always)]
+pub fn entry<K, V>(map: &HashMap<K, V>, key: &K) -> Option<&'static mut V> {
+    // SAFETY: the kernel keeps the memory of a value while a program runs. Values that threads share are changed
+    // atomically, or are hints that are checked when used.
+    map.get_ptr_mut(key).map(|value| unsafe { &mut *value })
+}
+
+/// The current process, if it is a target with a reader.
+#[inline(always)]
+pub fn current_target() -> Option<(&'static mut Process, &'static Reader)> {
+    let process = entry(&PROCESSES, &crate::task::current_ids().0)?;
+    let reader = entry(&READERS, &process.facts.id)?;
+    Some((process, reader))
+}
+
+#[inline(always)]
+pub fn count(counter: Counter, amount: u64) {
+    if let Some(total) = COUNTERS.get_ptr_mut(counter as u32) {
+        bpf::fetch_add(total, amount);
+    }
+}
+
+#[inline(always)]
+pub fn count_miss(miss: Miss) {
+    let counter = match miss {
+        Miss::NoSpan => return,
+        Miss::Ambiguous => Counter::Ambiguous,
+        Miss::Forked => Counter::Forked,
+        Miss::Unreadable => Counter::Unreadable,
+        Miss::TooLarge => Counter::TooLarge,
+    };
+    count(counter, 1);
+}

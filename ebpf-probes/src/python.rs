@@ -1,0 +1,53 @@
+//! Finds the parent of a call that CPython makes.
+
+use aya_ebpf::{
+    macros::{btf_tracepoint, map},
+    maps::Array,
+    programs::BtfTracePointContext,
+};
+use kernspan_common::context::{Attribution, Miss, python::Walker};
+
+use crate::{
+    bpf::User,
+    maps::{count_miss, current_target},
+    names, syscall,
+    task::Task,
+};
+
+/// The wall clock less the boot clock, which the agent keeps current.
+#[map]
+static WALL_OFFSET: Array<u64> = Array::with_max_entries(1, 0);
+
+#[btf_tracepoint]
+fn python_enter(context: BtfTracePointContext) {
+    match find_parent() {
+        Ok(()) => syscall::begin(&context),
+        Err(miss) => count_miss(miss),
+    }
+}
+
+#[inline(always)]
+fn find_parent() -> Result<(), Miss> {
+    let (process, reader) = current_target().ok_or(Miss::NoSpan)?;
+    let walker = Walker {
+        memory: &User,
+        layout: &reader.python,
+    };
+    let born = process
+        .facts
+        .born
+        .wrapping_add(*WALL_OFFSET.get(0).ok_or(Miss::NoSpan)?);
+    let current = walker.current(Task::current().thread_pointer()?, born, &mut process.route)?;
+    syscall::set_parent(
+        process.facts.id,
+        &current.parent,
+        Attribution::Context,
+        current.witness,
+    )
+    .ok_or(Miss::NoSpan)?;
+    let resource = current.parent.resource;
+    names::ensure_resource_sent(&process.facts, resource, |service| {
+        walker.service(resource, service)
+    });
+    Ok(())
+}

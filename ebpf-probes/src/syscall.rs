@@ -1,0 +1,198 @@
+//! The entry and exit of every system call.
+//!
+//! `sys_enter` hands over to the program of the process's runtime, which finds the parent and hands over to
+//! `begin_call`. Each has a verifier budget and a stack of its own.
+
+use aya_ebpf::{bindings::pt_regs, macros::btf_tracepoint, programs::BtfTracePointContext};
+use bytemuck::Zeroable;
+use kernspan_common::{
+    context::{Attribution, Miss, Parent, Witness},
+    memory::Memory,
+    process::{BEGIN_CALL_SLOT, ProcessId, Runtime},
+    record::{Counter, I386_CALL, Kind, Subject},
+    shape::{Operand, Peer, Role, SHAPES, Shape},
+};
+
+use crate::{
+    argument,
+    bpf::{self, User},
+    descriptor::File,
+    fold,
+    maps::{ENTER_PROGRAMS, THREADS, Thread, count, current_target, entry, setting},
+    socket,
+    task::{Task, current_ids},
+};
+
+/// By the call's number.
+#[unsafe(no_mangle)]
+static CALL_SHAPES: [Shape; SHAPES] = bytemuck::zeroed();
+
+/// Return values from here up are errors.
+const FIRST_ERROR: u64 = -4095i64 as u64;
+const MAP_ANONYMOUS: u64 = 0x20;
+
+#[btf_tracepoint]
+fn sys_enter(context: BtfTracePointContext) {
+    let Some((process, reader)) = current_target() else {
+        return;
+    };
+    // The kernel may have skipped the program at the last exit.
+    if let Some(thread) = entry(&THREADS, &current_ids().1) {
+        thread.in_call = 0;
+    }
+    if reader.runtime != Runtime::GO || process.open_spans != 0 {
+        hand_over(&context, reader.runtime.0);
+    }
+}
+
+#[inline(always)]
+pub fn hand_over(context: &BtfTracePointContext, slot: u32) {
+    // SAFETY: the caller holds no reference that the kernel would have to release.
+    unsafe { ENTER_PROGRAMS.tail_call(context, slot) };
+}
+
+/// Notes the parent of the call that is being entered, for `begin_call`.
+#[inline(always)]
+pub fn set_parent(
+    process: ProcessId,
+    parent: &Parent,
+    attribution: Attribution,
+    witness: Witness,
+) -> Option<()> {
+    static BLANK: Thread = bytemuck::zeroed();
+    let tid = current_ids().1;
+    let thread = entry(&THREADS, &tid).or_else(|| {
+        let _ = THREADS.insert(tid, &BLANK, 0);
+        entry(&THREADS, &tid)
+    });
+    let Some(thread) = thread else {
+        count(Counter::ThreadTableFull, 1);
+        return None;
+    };
+    if thread.call.key.process != process {
+        thread.call.tid = Task::current().id_for_agent().unwrap_or(0);
+    }
+    thread.call.key.process = process;
+    thread.call.key.parent = *parent;
+    thread.call.key.attribution = attribution as u8;
+    thread.witness = witness;
+    Some(())
+}
+
+#[inline(always)]
+pub fn begin(context: &BtfTracePointContext) {
+    hand_over(context, BEGIN_CALL_SLOT);
+}
+
+#[btf_tracepoint]
+fn begin_call(context: BtfTracePointContext) -> Result<(), Miss> {
+    let thread = entry(&THREADS, &current_ids().1).ok_or(Miss::NoSpan)?;
+    let number = call_number(context.arg(1))?;
+    let shape = CALL_SHAPES
+        .get(number as usize)
+        .map_or(Shape::zeroed(), setting);
+    if shape.role == Role::NO_RETURN {
+        return Ok(());
+    }
+    let registers = registers(&context);
+    thread.arguments[0] = registers.rdi;
+    thread.arguments[1] = registers.rsi;
+    thread.arguments[2] = registers.rdx;
+    thread.arguments[3] = registers.r10;
+    thread.arguments[4] = registers.r8;
+    thread.arguments[5] = registers.r9;
+    thread.shape = shape;
+    thread.call.key.number = number;
+    thread.call.key.subject = Subject::zeroed();
+
+    // A descriptor is resolved now, as it may be closed by the time the call returns.
+    let operand = match shape.operand {
+        Operand::DESCRIPTOR => File::of_descriptor(thread.argument(shape.argument)),
+        Operand::MAPPED_FILE if thread.arguments[3] & MAP_ANONYMOUS == 0 => {
+            File::of_descriptor(thread.argument(shape.argument))
+        }
+        Operand::PATH | Operand::PATH_AT => argument::start_of_path(thread),
+        _ => Err(Miss::NoSpan),
+    };
+    if let Ok(file) = operand {
+        let in_context = thread.call.key.attribution == Attribution::Context as u8;
+        // An event loop reads in the context that opened the connection, which may be another request's.
+        if in_context && shape.role == Role::RECEIVE && file.is_watched_by_epoll() {
+            count(Counter::EventLoopRead, 1);
+            return Ok(());
+        }
+        let _ = file.describe(&mut thread.call.key);
+    }
+    if shape.role == Role::EXEC {
+        argument::name_path_now(thread);
+    }
+    thread.in_call = 1;
+    thread.call.first = bpf::now();
+    Ok(())
+}
+
+#[btf_tracepoint]
+fn sys_exit(context: BtfTracePointContext) {
+    let Some(thread) = entry(&THREADS, &current_ids().1).filter(|thread| thread.in_call != 0)
+    else {
+        return;
+    };
+    let result: u64 = context.arg(1);
+    measure(thread, bpf::now(), result);
+    // Only if the kernel skipped both an exit and the next entry; the agent counts those.
+    if registers(&context).orig_rax as u32 != thread.call.key.number & !I386_CALL {
+        return;
+    }
+    let Witness { address, value } = thread.witness;
+    if address != 0 && User.word(address, 0) != Ok(value) {
+        return count(Counter::OutlivedParent, 1);
+    }
+
+    let shape = thread.shape;
+    if shape.peer == Peer::ACCEPT {
+        thread.call.key.subject = Subject::zeroed();
+        let _ =
+            File::of_descriptor(result).and_then(|file| file.describe_socket(&mut thread.call.key));
+    } else if shape.peer != Peer::NONE {
+        let _ = socket::describe_address_argument(thread);
+    }
+    let has_path =
+        matches!(shape.operand, Operand::PATH | Operand::PATH_AT) && shape.role != Role::EXEC;
+    if !has_path || !argument::write_call_with_path(thread) {
+        fold::add(thread);
+    }
+}
+
+/// Completes the thread's record of its call.
+#[inline(always)]
+pub fn measure(thread: &mut Thread, now: u64, result: u64) {
+    thread.in_call = 0;
+    let call = &mut thread.call;
+    let failed = result >= FIRST_ERROR;
+    call.kind = Kind::CALL;
+    call.last = now;
+    call.total_ns = now.saturating_sub(call.first);
+    call.max_ns = call.total_ns;
+    call.count = 1;
+    call.key.errno = if failed {
+        result.wrapping_neg() as u16
+    } else {
+        0
+    };
+    call.value = if failed { 0 } else { result };
+}
+
+#[inline(always)]
+fn call_number(number: u32) -> Result<u32, Miss> {
+    Ok(if Task::current().in_i386_call()? {
+        number | I386_CALL
+    } else {
+        number
+    })
+}
+
+#[inline(always)]
+fn registers(context: &BtfTracePointContext) -> &pt_regs {
+    // SAFETY: the first argument of both tracepoints is the task's saved registers.
+    unsafe { &*context.arg::<*const pt_regs>(0) }
+}
