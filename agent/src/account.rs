@@ -87,13 +87,21 @@ impl Account {
 /// The one-line summary: `12 spans sent, 3 calls folded, 2 lost (ring_full 2), 0 withheld`.
 impl fmt::Display for Account {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} spans sent, {} calls folded", self.sent(), self.folded())?;
+        write!(
+            f,
+            "{} spans sent, {} calls folded",
+            self.sent(),
+            self.folded()
+        )?;
         for (class, label) in [(Class::Lost, "lost"), (Class::Withheld, "withheld")] {
             let reasons = self.missing(class);
             let total: u64 = reasons.iter().map(|(_, count)| count).sum();
             write!(f, ", {total} {label}")?;
             if total > 0 {
-                let parts: Vec<_> = reasons.iter().map(|(r, n)| format!("{} {n}", r.name)).collect();
+                let parts: Vec<_> = reasons
+                    .iter()
+                    .map(|(r, n)| format!("{} {n}", r.name))
+                    .collect();
                 write!(f, " ({})", parts.join(", "))?;
             }
         }

@@ -1,10 +1,72 @@
 //! The command line: a file for each subcommand.
 
-pub mod run;
-pub mod watch;
+mod doctor;
+mod run;
+mod watch;
 
-use std::process::ExitCode;
+use std::{io::Write, process::ExitCode};
+
+use clap::{Parser, Subcommand};
+use log::Level;
+
+/// Adds the kernel's side to the OpenTelemetry traces that your applications already send
+#[derive(Debug, Parser)]
+#[command(
+    name = "kernspan",
+    version,
+    after_help = "Set KERNSPAN_LOG=debug to see more of what the agent does."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Trace processes, and send their system calls as child spans to an OTLP backend or a file
+    Run(run::Args),
+    /// Trace processes, receive their own spans too, and draw whole traces in the terminal
+    Watch(watch::Args),
+    /// Say what this host and a process support, and how to mend the rest
+    Doctor(doctor::Args),
+}
 
 pub fn main() -> ExitCode {
-    ExitCode::FAILURE
+    let command = Cli::parse().command;
+    start_logging();
+    execute(command).unwrap_or_else(|error| {
+        log::error!("{error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn execute(command: Command) -> anyhow::Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .max_blocking_threads(16)
+        .enable_all()
+        .build()?;
+    let outcome = match command {
+        Command::Run(args) => runtime.block_on(run::main(args)),
+        Command::Watch(args) => runtime.block_on(watch::main(args)),
+        Command::Doctor(args) => doctor::main(&args),
+    };
+    // What still blocks is a name look-up or a probe being detached, which the exit ends too.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// `KERNSPAN_LOG` sets the level of the agent and its kernel programs. The libraries stay quiet: they may log headers.
+fn start_logging() {
+    let level = std::env::var("KERNSPAN_LOG")
+        .ok()
+        .and_then(|level| level.trim().parse().ok());
+    env_logger::Builder::new()
+        .filter_module("kernspan", level.unwrap_or(log::LevelFilter::Info))
+        .format(|out, record| match record.level() {
+            Level::Error => writeln!(out, "kernspan: error: {}", record.args()),
+            Level::Warn => writeln!(out, "kernspan: warning: {}", record.args()),
+            _ => writeln!(out, "kernspan: {}", record.args()),
+        })
+        .init();
 }

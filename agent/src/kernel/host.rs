@@ -8,9 +8,9 @@ use procfs::KernelVersion;
 use procfs::process::Process;
 
 use self::Verdict::{Failure, Warning};
+use super::btf::BTF_PATH;
 use crate::text::printable;
 
-const BTF: &str = "/sys/kernel/btf/vmlinux";
 const LOCKDOWN: &str = "/sys/kernel/security/lockdown";
 const UPROBE_SOURCE: &str = "/sys/bus/event_source/devices/uprobe/type";
 const OLDEST_TESTED: (u8, u8) = (6, 1);
@@ -76,7 +76,7 @@ impl Host {
             machine,
             release,
             sys_mounted: Path::new("/sys/kernel").exists(),
-            btf: Path::new(BTF).exists(),
+            btf: Path::new(BTF_PATH).exists(),
             capabilities: status.map(|status| status.capeff),
             initial_user_namespace: namespace.is_none_or(|ns| ns.ino() == INITIAL_USER_NAMESPACE),
             lockdown: fs::read_to_string(LOCKDOWN).ok(),
@@ -127,8 +127,8 @@ impl Host {
 
     fn btf(&self) -> Finding {
         match self.btf {
-            true => (Verdict::Ok, BTF.into()),
-            false => (Failure, self.absent(BTF, "CONFIG_DEBUG_INFO_BTF")),
+            true => (Verdict::Ok, BTF_PATH.into()),
+            false => (Failure, self.absent(BTF_PATH, "CONFIG_DEBUG_INFO_BTF")),
         }
     }
 

@@ -1,1 +1,157 @@
+//! Finds out which runtime a process runs, and how to read its spans. Each file is inspected once.
+
 pub mod go;
+mod memory;
+pub mod python;
+
+use std::{collections::HashMap, fs::File, io, os::unix::fs::MetadataExt, sync::Arc};
+
+use nix::unistd::Pid;
+use procfs::process::{MMapPath, MemoryMap, Process};
+
+/// The most files whose contents are remembered.
+const CACHED_FILES: usize = 1024;
+
+pub enum Found {
+    Go(GoProgram),
+    Python(python::Interpreter),
+}
+
+pub struct GoProgram {
+    pub binary: Arc<go::Binary>,
+    pub file: File,
+}
+
+/// Why a process cannot be traced.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("it has no OpenTelemetry SDK that kernspan can read: it runs neither Go nor CPython")]
+    NoRuntime,
+    #[error(transparent)]
+    Go(#[from] go::Refusal),
+    #[error(transparent)]
+    Python(#[from] python::Refusal),
+    #[error("it has exited, or is a kernel thread")]
+    Gone,
+    #[error("it cannot be inspected: {0}; run kernspan as root")]
+    Unreadable(String),
+}
+
+impl From<io::Error> for Refusal {
+    fn from(error: io::Error) -> Self {
+        if error.kind() == io::ErrorKind::NotFound || error.raw_os_error() == Some(nix::libc::ESRCH)
+        {
+            Self::Gone
+        } else {
+            Self::Unreadable(error.to_string())
+        }
+    }
+}
+
+impl From<procfs::ProcError> for Refusal {
+    fn from(error: procfs::ProcError) -> Self {
+        match error {
+            procfs::ProcError::NotFound(_) => Self::Gone,
+            procfs::ProcError::Io(error, _) => error.into(),
+            other => Self::Unreadable(other.to_string()),
+        }
+    }
+}
+
+/// A file as it is now: rewriting it changes its identity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FileIdentity {
+    device: u64,
+    inode: u64,
+    changed: (i64, i64),
+}
+
+impl FileIdentity {
+    pub fn of(file: &File) -> io::Result<Self> {
+        let metadata = file.metadata()?;
+        Ok(Self {
+            device: metadata.dev(),
+            inode: metadata.ino(),
+            changed: (metadata.ctime(), metadata.ctime_nsec()),
+        })
+    }
+}
+
+#[derive(Clone)]
+enum Contents {
+    Go(Arc<go::Binary>),
+    Python(python::Binary),
+    Other,
+}
+
+#[derive(Default)]
+pub struct Inspector {
+    files: HashMap<FileIdentity, Result<Contents, Refusal>>,
+}
+
+impl Inspector {
+    pub fn process(&mut self, pid: Pid) -> Result<Found, Refusal> {
+        let process = Process::new(pid.as_raw())?;
+        let file = process.open_relative("exe")?;
+        let contents = self.contents(&file)?;
+        if let Contents::Go(binary) = contents {
+            return Ok(Found::Go(GoProgram { binary, file }));
+        }
+        let maps = process.maps()?.0;
+        if let Contents::Python(binary) = contents {
+            let inode = file.metadata()?.ino();
+            let mapping = maps
+                .iter()
+                .find(|map| map.inode == inode)
+                .ok_or(Refusal::Gone)?;
+            return Ok(Found::Python(binary.loaded(pid, mapping, &maps)?));
+        }
+        for mapping in maps
+            .iter()
+            .filter(|map| map.offset == 0 && is_named(map, "libpython"))
+        {
+            // This reaches the library in any mount namespace, and after an upgrade has replaced it.
+            let (start, end) = mapping.address;
+            // The loader splits a mapping just after it makes it.
+            let Ok(library) = process.open_relative(format!("map_files/{start:x}-{end:x}")) else {
+                continue;
+            };
+            if let Contents::Python(binary) = self.contents(&library)? {
+                return Ok(Found::Python(binary.loaded(pid, mapping, &maps)?));
+            }
+        }
+        Err(Refusal::NoRuntime)
+    }
+
+    /// For a program that has yet to start.
+    pub fn go_program(&mut self, file: File) -> Option<GoProgram> {
+        match self.contents(&file) {
+            Ok(Contents::Go(binary)) => Some(GoProgram { binary, file }),
+            _ => None,
+        }
+    }
+
+    fn contents(&mut self, file: &File) -> Result<Contents, Refusal> {
+        if self.files.len() >= CACHED_FILES {
+            self.files.clear();
+        }
+        let inspect = || {
+            Ok(match go::inspect(file)? {
+                Some(binary) => Contents::Go(binary.into()),
+                None => python::inspect(file)?.map_or(Contents::Other, Contents::Python),
+            })
+        };
+        self.files
+            .entry(FileIdentity::of(file)?)
+            .or_insert_with(inspect)
+            .clone()
+    }
+}
+
+fn is_named(mapping: &MemoryMap, prefix: &str) -> bool {
+    let MMapPath::Path(path) = &mapping.pathname else {
+        return false;
+    };
+    path.file_name()
+        .is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+}

@@ -1,0 +1,120 @@
+//! `kernspan doctor`: what this host and a process support, and how to mend the rest.
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use nix::unistd::Pid;
+
+use crate::{
+    kernel::{
+        Kernel, Settings,
+        host::{self, Check, Verdict},
+    },
+    runtime::{Found, Inspector, Refusal, go},
+    select,
+    supervisor::parse_pid,
+    text::printable,
+};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Also say which runtime and SDK this process has, or why it cannot be traced
+    #[arg(long, value_name = "N", value_parser = parse_pid)]
+    pid: Option<Pid>,
+}
+
+pub fn main(args: &Args) -> Result<ExitCode> {
+    args.pid.map(select::check_pid).transpose()?;
+    let mut checks = host::checks();
+    if !any_failed(&checks) {
+        let loaded = Kernel::load(Settings {
+            fold: true,
+            ring_bytes: 1 << 20,
+            cgroups: 1,
+        });
+        checks.push(check(
+            "programs",
+            loaded.map(|_| "all pass the verifier".into()),
+        ));
+    }
+    checks.extend(args.pid.map(process_checks).unwrap_or_default());
+
+    let mut out = io::stdout().lock();
+    for Check {
+        name,
+        verdict,
+        detail,
+    } in &checks
+    {
+        let verdict = match verdict {
+            Verdict::Ok => "ok",
+            Verdict::Warning => "warn",
+            Verdict::Failure => "FAIL",
+        };
+        if writeln!(out, "{verdict:<5} {name:<14} {}", printable(detail)).is_err() {
+            break;
+        }
+    }
+    Ok(if any_failed(&checks) {
+        ExitCode::FAILURE
+    } else {
+        ExitCode::SUCCESS
+    })
+}
+
+fn process_checks(pid: Pid) -> Vec<Check> {
+    let sdk = |language, version: Option<String>| {
+        format!(
+            "OpenTelemetry {language} SDK {}",
+            version.as_deref().unwrap_or("of unknown version")
+        )
+    };
+    let (runtime, sdk) = match Inspector::default().process(pid) {
+        Ok(Found::Go(program)) => (
+            Ok(format!("Go, {}", program.binary.go_version)),
+            Some(Ok(sdk("Go", program.binary.sdk_version.clone()))),
+        ),
+        Ok(Found::Python(python)) => {
+            let version = python.sdk_version().map(|version| sdk("Python", version));
+            (
+                Ok(format!("CPython {}", python.version())),
+                Some(version.map_err(Into::into)),
+            )
+        }
+        Err(Refusal::Go(ref refusal @ go::Refusal::NoSdk { ref go_version })) => (
+            Ok(format!("Go, {go_version}")),
+            Some(Err(refusal.clone().into())),
+        ),
+        Err(refusal) => (Err(refusal.into()), None),
+    };
+    let process = check(
+        "process",
+        Ok(format!("pid {pid} ({})", select::describe(pid))),
+    );
+    [process, check("runtime", runtime)]
+        .into_iter()
+        .chain(sdk.map(|sdk| check("SDK", sdk)))
+        .collect()
+}
+
+fn check(name: &'static str, outcome: Result<String>) -> Check {
+    match outcome {
+        Ok(detail) => Check {
+            name,
+            verdict: Verdict::Ok,
+            detail,
+        },
+        Err(error) => Check {
+            name,
+            verdict: Verdict::Failure,
+            detail: format!("{error:#}"),
+        },
+    }
+}
+
+fn any_failed(checks: &[Check]) -> bool {
+    checks.iter().any(|check| check.verdict == Verdict::Failure)
+}

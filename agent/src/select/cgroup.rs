@@ -1,0 +1,95 @@
+//! A cgroup v2 directory, and the processes in or below it.
+
+use std::{
+    collections::HashSet,
+    fs::{self, File},
+    os::fd::{AsFd, BorrowedFd},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use nix::{
+    sys::statfs::{CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, statfs},
+    unistd::Pid,
+};
+use procfs::process::Process;
+
+use crate::text::printable;
+
+pub struct Cgroup {
+    path: PathBuf,
+    directory: File,
+}
+
+impl Cgroup {
+    /// Takes a full path, or a cgroup as `/proc/PID/cgroup` shows it, with or without its `0::`.
+    pub fn open(given: &Path) -> Result<Self> {
+        let text = given.to_string_lossy();
+        let text = text.trim();
+        let shown = printable(text);
+        let named = Path::new(text.strip_prefix("0::").unwrap_or(text));
+        let mounts = Process::myself()?.mountinfo()?;
+        let mounts: Vec<_> = mounts
+            .into_iter()
+            .filter(|mount| mount.fs_type == "cgroup2")
+            .collect();
+        let rooted = Path::new("/").join(named);
+        let mounted = mounts.iter().filter_map(|mount| {
+            Some(
+                mount
+                    .mount_point
+                    .join(rooted.strip_prefix(&mount.root).ok()?),
+            )
+        });
+        let kind = |path: &Path| statfs(path).ok().map(|found| found.filesystem_type());
+
+        let mut candidates = std::iter::once(named.to_owned()).chain(mounted);
+        match candidates.find(|path| kind(path) == Some(CGROUP2_SUPER_MAGIC) && path.is_dir()) {
+            _ if text.is_empty() => {
+                bail!("the cgroup's path is empty; give a directory under the cgroup v2 mount")
+            }
+            Some(path) => {
+                let directory =
+                    File::open(&path).with_context(|| format!("cannot open cgroup {shown}"))?;
+                Ok(Self { path, directory })
+            }
+            None if kind(named) == Some(CGROUP_SUPER_MAGIC) => {
+                bail!(
+                    "{shown} is a cgroup v1 directory; give the path on the `0::` line of /proc/PID/cgroup"
+                )
+            }
+            None if mounts.is_empty() => bail!(
+                "cannot find cgroup {shown}: cgroup v2 is not mounted; mount it, or use --pid"
+            ),
+            None => bail!(
+                "no such cgroup: {shown}; give a cgroup v2 directory, or the path on the `0::` line of /proc/PID/cgroup"
+            ),
+        }
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.directory.as_fd()
+    }
+
+    /// Adds the present members. Cgroups come and go meanwhile; one that cannot be read has none.
+    pub fn add_members(&self, members: &mut HashSet<Pid>) {
+        let mut directories = vec![self.path.clone()];
+        while let Some(directory) = directories.pop() {
+            let listed = fs::read_to_string(directory.join("cgroup.procs")).unwrap_or_default();
+            // A process outside the agent's pid namespace is listed as 0.
+            members.extend(
+                listed
+                    .lines()
+                    .filter_map(|line| line.parse().ok())
+                    .filter(|&pid| pid > 0)
+                    .map(Pid::from_raw),
+            );
+            let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+            directories.extend(
+                entries
+                    .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+                    .map(|entry| entry.path()),
+            );
+        }
+    }
+}
