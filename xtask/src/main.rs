@@ -1,7 +1,9 @@
 //! `cargo xtask`: everything that is not a plain `cargo build`. See `docs/development.md`.
 
+mod bench;
 mod build;
 mod cache;
+mod demo;
 mod host;
 mod lint;
 mod setup;
@@ -25,6 +27,8 @@ enum Task {
         #[arg(long)]
         rust_src_from_conda: bool,
     },
+    /// Build everything, and show the traces of a small service under load
+    Demo,
     /// Build everything and run the tests (the end-to-end ones as root)
     Test {
         /// Run only the tests whose names contain this
@@ -34,6 +38,8 @@ enum Task {
     Vm(vm::Options),
     /// Check the formatting and lints of every language
     Lint,
+    /// Measure the cost to real servers, and the speed of the agent's stages
+    Bench(bench::Options),
 }
 
 fn run(task: Task) -> Result<ExitCode> {
@@ -47,9 +53,11 @@ fn run(task: Task) -> Result<ExitCode> {
             }
             setup::run(&host)?;
         }
+        Task::Demo => demo::run(&host)?,
         Task::Test { filter } => test::run(&host, filter.as_deref())?,
         Task::Vm(options) => return vm::run(&host, &options),
         Task::Lint => lint::run(&host)?,
+        Task::Bench(options) => bench::run(&host, &options)?,
     }
     Ok(ExitCode::SUCCESS)
 }
