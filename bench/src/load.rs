@@ -41,7 +41,6 @@ impl<const SERVERS: usize> Load<SERVERS> {
 
     /// Keeps a request under way on every connection. Returns each server's count of replies.
     pub fn saturate(&self, duration: Duration) -> Result<[u32; SERVERS]> {
-        // Interleaved, so that no server is always served first.
         let streams: Vec<_> = (0..CONNECTIONS_PER_SERVER)
             .flat_map(|n| (0..SERVERS).map(move |server| (server, &self.connections[server][n])))
             .collect();
@@ -50,13 +49,17 @@ impl<const SERVERS: usize> Load<SERVERS> {
             self.send(stream)?;
             waits.push(PollFd::new(stream.as_fd(), PollFlags::POLLIN));
         }
+        let mut order: Vec<_> = (0..streams.len()).collect();
         let mut replies = [0; SERVERS];
         let start = Instant::now();
         while start.elapsed() < duration {
             let ready = poll(&mut waits, REPLY_DEADLINE_MS)?;
             ensure!(ready > 0, "the servers stopped answering");
-            for (wait, &(server, stream)) in waits.iter().zip(&streams) {
-                if wait.any() == Some(true) {
+            // A fixed order would favour some servers: the first request wakes their core.
+            fastrand::shuffle(&mut order);
+            for &index in &order {
+                if waits[index].any() == Some(true) {
+                    let (server, stream) = streams[index];
                     receive(stream)?;
                     replies[server] += 1;
                     self.send(stream)?;
