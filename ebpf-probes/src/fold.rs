@@ -56,7 +56,13 @@ pub fn flush(thread: &mut Thread) {
 /// Run by the agent, and attached to nothing.
 #[raw_tracepoint]
 fn sweep(_context: RawTracePointContext) {
-    extern "C" fn visit(_map: *mut c_void, _tid: &u32, thread: &mut Thread, _: *mut c_void) -> u64 {
+    // Older kernels refuse BTF in which a parameter has no name.
+    extern "C" fn visit(
+        _map: *mut c_void,
+        _tid: &u32,
+        thread: &mut Thread,
+        _context: *mut c_void,
+    ) -> u64 {
         flush(thread);
         0
     }

@@ -5,7 +5,9 @@ use kernspan_common::{context::Miss, memory::Memory};
 
 use crate::{bpf::Kernel, maps::offset};
 
-/// The agent's pid namespace: its depth and its address.
+/// The agent's pid namespace: its depth and its address. Exported so that the compiler does not split it, which
+/// would give BTF that Linux 6.1 refuses.
+#[unsafe(no_mangle)]
 static mut AGENT_NAMESPACE: [u64; 2] = [0; 2];
 
 /// The global process id and thread id of the current task.

@@ -18,7 +18,9 @@ pub struct Parent {
     pub resource: u64,
 }
 
-/// Why a call has no parent.
+/// Why a call has no parent. It is a whole word so that the compiler never takes apart a pointer that shares its
+/// place in a `Result`, which the verifier forbids.
+#[repr(u64)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Miss {
     /// No sampled span is open here. This is the usual case, and no loss.
