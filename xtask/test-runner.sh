@@ -9,5 +9,4 @@ fi
 echo "xtask: using sudo to run the end-to-end tests" >&2
 # Python must leave no files of root's in the user's checkout or cache.
 exec sudo env PYTHONDONTWRITEBYTECODE=1 \
-    KERNSPAN_BIN="$KERNSPAN_BIN" KERNSPAN_CACHE="$KERNSPAN_CACHE" \
-    CARGO_MANIFEST_DIR="$CARGO_MANIFEST_DIR" "$@"
+    KERNSPAN_BIN="$KERNSPAN_BIN" KERNSPAN_CACHE="$KERNSPAN_CACHE" "$@"

@@ -3,20 +3,14 @@
 import sqlite3
 import sys
 from contextlib import closing
-from http.client import HTTPConnection
 
 import web
-from opentelemetry import propagate
 from opentelemetry.trace import SpanKind
 
 
 def reserve(item: bytes) -> None:
     with web.tracer.start_as_current_span("POST inventory", kind=SpanKind.CLIENT):
-        headers: dict[str, str] = {}
-        propagate.inject(headers)
-        with closing(HTTPConnection("127.0.0.1", int(sys.argv[1]), timeout=10)) as inventory:
-            inventory.request("POST", "/reservations", item, headers)
-            inventory.getresponse().read()
+        web.post(int(sys.argv[1]), "/reservations", item)
 
 
 def store(item: bytes) -> None:

@@ -6,9 +6,10 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from http.client import HTTPConnection
+from contextlib import contextmanager
 from pathlib import Path
+
+import web
 
 CUSTOMERS = 4
 ORDERS_EACH = 50
@@ -27,9 +28,7 @@ def service(script: str, folder: str, *arguments: str) -> Iterator[int]:
 
 def place_orders(port: int) -> None:
     for _ in range(ORDERS_EACH):
-        with closing(HTTPConnection("127.0.0.1", port, timeout=30)) as orders:
-            orders.request("POST", "/orders", b"teapot")
-            orders.getresponse().read()
+        web.post(port, "/orders", b"teapot")
         time.sleep(SECONDS_BETWEEN_ORDERS)
 
 

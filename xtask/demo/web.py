@@ -4,6 +4,8 @@ import itertools
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import closing
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
@@ -30,6 +32,15 @@ class EveryNth(sampling.Sampler):
 
     def get_description(self) -> str:
         return f"EveryNth{{{self.period}}}"
+
+
+def post(port: int, route: str, body: bytes) -> None:
+    """Calls a service, in the current trace if there is one."""
+    headers: dict[str, str] = {}
+    propagate.inject(headers)
+    with closing(HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
+        connection.request("POST", route, body, headers)
+        connection.getresponse().read()
 
 
 def serve(service: str, route: str, answer: Callable[[bytes], bytes]) -> None:

@@ -1,4 +1,4 @@
-"""The Python server under test: server.py FILE. Prints its port; OTEL_* variables set up the SDK."""
+"""The Python server under test: server.py FILE. Prints its port; OTEL_* sets up the SDK."""
 
 import socket
 import sys
