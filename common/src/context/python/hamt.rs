@@ -18,12 +18,12 @@ const NODE_PAIRS: u32 = 32;
 const LEVELS: u32 = 7;
 /// Enough for a context of more than 5,000 variables.
 const SEARCH_STEPS: u32 = 1 << 15;
+/// The most variables that are searched again at each call, until the SDK's is found.
+const SHORT_SEARCH: u64 = 8;
 
 enum Child {
-    /// Nothing here; `last` if nothing is further on in this node either.
-    Empty {
-        last: bool,
-    },
+    /// Nothing is in this many slots, from this one on.
+    Empty(u32),
     Node(u64),
     Variable {
         variable: u64,
@@ -52,14 +52,16 @@ impl<M: Memory> Walker<'_, M> {
             return Err(Miss::NoSpan);
         }
         if route.variable == 0 {
-            // A trie never changes, so one search of it is enough.
-            let identity = mix(mix(mix(1, hamt), root), count);
-            if identity == route.searched {
-                return Err(Miss::NoSpan);
+            // A trie never changes, so a long search is not repeated. A short one is, as addresses are reused.
+            let identity = mix(mix(mix(1, hamt), root), count) << 1;
+            match route.searched ^ identity {
+                0 if count > SHORT_SEARCH => return Err(Miss::NoSpan),
+                1 => return Err(Miss::TooLarge),
+                _ => {}
             }
-            let variable = self
-                .search(root)
-                .inspect_err(|_| route.searched = identity)?;
+            let variable = self.search(root).inspect_err(|&miss| {
+                route.searched = identity | u64::from(miss == Miss::TooLarge)
+            })?;
             let hash = self.memory.word(variable, VAR_HASH)?;
             route.variable_hash = match (hash ^ (hash >> 32)) as u32 {
                 u32::MAX => u32::MAX - 1,
@@ -103,9 +105,8 @@ impl<M: Memory> Walker<'_, M> {
         };
         self.memory.repeat(SEARCH_STEPS, &mut cursor, |cursor, _| {
             let shift = (5 * (LEVELS - 1)).wrapping_sub((cursor.level as u32).wrapping_mul(5));
-            let mut slot = cursor.path.wrapping_shr(shift) & 31;
-            let mut stride = 1u64;
-            match self.child(cursor.node, slot as u32) {
+            let slot = cursor.path.wrapping_shr(shift) & 31;
+            let stride = match self.child(cursor.node, slot as u32) {
                 Ok(Child::Node(child)) if shift != 0 => {
                     cursor.node = child;
                     cursor.level += 1;
@@ -117,11 +118,12 @@ impl<M: Memory> Walker<'_, M> {
                     cursor.found = variable;
                     return false;
                 }
-                Ok(Child::Empty { last: true }) | Err(_) => (stride, slot) = (32 - slot, 31),
-                Ok(_) => {}
-            }
+                Ok(Child::Empty(slots)) => u64::from(slots).min(32 - slot),
+                Ok(_) => 1,
+                Err(_) => 32 - slot,
+            };
             cursor.path += stride.wrapping_shl(shift);
-            if slot == 31 {
+            if slot + stride == 32 {
                 (cursor.node, cursor.level) = (root, 0);
             }
             cursor.path < END
@@ -151,14 +153,14 @@ impl<M: Memory> Walker<'_, M> {
         // An array node has a pointer or null where a bitmap node has its size.
         if !(1..=64).contains(&size) {
             return Ok(match self.memory.word(node, NODE_BODY + 8 * slot)? {
-                0 => Child::Empty { last: false },
+                0 => Child::Empty(1),
                 child => Child::Node(child),
             });
         }
         let onward = (bitmap as u32).wrapping_shr(slot);
         let pair = (bitmap as u32 ^ onward.wrapping_shl(slot)).count_ones();
         if onward & 1 == 0 || u64::from(2 * pair) >= size {
-            return Ok(Child::Empty { last: onward == 0 });
+            return Ok(Child::Empty(onward.trailing_zeros().max(1)));
         }
         Ok(
             match self.memory.at::<[u64; 2]>(node, NODE_PAIRS + 16 * pair)? {

@@ -40,7 +40,7 @@ pub struct Route {
     thread_state: u64,
     variable: u64,
     variable_hash: u64,
-    /// The last context that was searched for the variable in vain.
+    /// The last context that was searched for the variable in vain; the low bit is set if it was too large.
     searched: u64,
     none: u64,
     non_recording_type: u64,
