@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"time"
 
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/trace"
@@ -61,6 +62,7 @@ func (*recorder) ForceFlush(context.Context) error { return nil }
 func (r *recorder) write() {
 	r.lock.Lock()
 	defer r.lock.Unlock()
+	now := steadyNow()
 	spans := []map[string]any{}
 	for _, span := range r.spans {
 		entry := map[string]any{
@@ -70,7 +72,7 @@ func (r *recorder) write() {
 			"start": span.StartTime().UnixNano(),
 		}
 		if !span.EndTime().IsZero() {
-			entry["end"] = span.EndTime().UnixNano()
+			entry["end"] = now.Add(span.EndTime().Sub(now)).UnixNano()
 		}
 		for _, attribute := range span.Attributes() {
 			if attribute.Key == payloadKey {
@@ -81,4 +83,19 @@ func (r *recorder) write() {
 	}
 	text := must(json.Marshal(map[string]any{"spans": spans, "marks": r.marks}))
 	check(os.WriteFile("journal.json", text, 0o644))
+}
+
+// steadyNow returns, of several times, the one whose wall and monotonic readings lie closest.
+//
+// time.Now takes one after the other, and the SDK derives a span's end from the pair at its start.
+// A thread preempted between the two makes the end's wall time early by milliseconds, so the
+// journal converts the end's monotonic reading itself.
+func steadyNow() time.Time {
+	best := time.Now()
+	for range 10 {
+		if next := time.Now(); next.UnixNano()-best.UnixNano() > int64(next.Sub(best)) {
+			best = next
+		}
+	}
+	return best
 }
