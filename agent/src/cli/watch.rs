@@ -195,3 +195,73 @@ fn traces_exporter(env: &Environment) -> String {
     let with_otlp = inherited.filter(|names| names.contains("otlp"));
     with_otlp.unwrap_or("otlp").into()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The changes for a command that inherits `variables`: `NAME=value`, or `-NAME`.
+    fn changes(variables: &[(&str, &str)]) -> Vec<String> {
+        let env = variables.iter().copied().collect();
+        let show = |(name, value)| match value {
+            Some(value) => format!("{name}={value}"),
+            None => format!("-{name}"),
+        };
+        let changes = command_env((LOOPBACK, 5000).into(), &env);
+        changes.into_iter().map(show).collect()
+    }
+
+    #[test]
+    fn inherited_settings_give_way_but_for_the_protocol() {
+        let inherited = [
+            ("OTEL_EXPORTER_OTLP_ENDPOINT", "https://a.test"),
+            ("OTEL_EXPORTER_OTLP_HEADERS", "key=secret"),
+            ("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc"),
+            ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "https://b.test"),
+            ("OTEL_TRACES_EXPORTER", "none"),
+        ];
+        let expected = [
+            "-OTEL_EXPORTER_OTLP_HEADERS",
+            "-OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
+            "OTEL_EXPORTER_OTLP_ENDPOINT=http://127.0.0.1:5000",
+            "OTEL_EXPORTER_OTLP_INSECURE=true",
+            "OTEL_TRACES_EXPORTER=otlp",
+            "OTEL_BSP_SCHEDULE_DELAY=200",
+        ];
+        assert_eq!(changes(&inherited), expected);
+    }
+
+    #[test]
+    fn the_users_batch_delay_is_kept_and_waited_for() {
+        let inherited = [(DELAY_VARIABLE, "9000")];
+        assert!(!changes(&inherited).concat().contains(DELAY_VARIABLE));
+        let delay = command_delay(&inherited.into_iter().collect());
+        assert_eq!(delay, Duration::from_secs(9));
+    }
+
+    #[test]
+    fn the_receiver_is_exempted_from_a_proxy() {
+        let changes = changes(&[("HTTP_PROXY", "http://a.test"), ("no_proxy", "b.test")]);
+        assert!(changes.contains(&"no_proxy=b.test,127.0.0.1".into()));
+    }
+
+    #[test]
+    fn an_address_may_be_typed_in_any_usual_way_but_must_be_loopback() {
+        for text in ["80", ":80", " LocalHost:80", "http://127.0.0.1:80/"] {
+            assert_eq!(loopback_address(text).unwrap(), (LOOPBACK, 80).into());
+        }
+        assert!(loopback_address("[::1]:80").is_ok());
+        for text in ["0.0.0.0:80", "[::]:80", "a.test:80", "70000", ""] {
+            assert!(loopback_address(text).is_err(), "{text}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_taken_port_is_named_with_the_mend() {
+        let holder = bind((LOOPBACK, 0).into()).await.unwrap();
+        let address = holder.local_addr().unwrap();
+        let message = bind(address).await.unwrap_err().to_string();
+        assert!(message.contains(&format!("{address}: it is in use")));
+        assert!(message.contains("--listen"));
+    }
+}

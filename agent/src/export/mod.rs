@@ -16,6 +16,8 @@ pub(crate) mod names;
 mod peers;
 mod queue;
 mod settings;
+#[cfg(test)]
+pub(crate) mod tests;
 mod transport;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};

@@ -3,6 +3,8 @@
 mod receiver;
 mod span;
 mod store;
+#[cfg(test)]
+mod tests;
 mod tree;
 mod waterfall;
 mod wire;
