@@ -1,6 +1,7 @@
 """Installs conda-forge packages without conda: install.py PREFIX DOWNLOADS PACKAGE..."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -19,3 +20,5 @@ async def install(prefix: Path, downloads: Path, packages: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(install(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))
+    # Now and then rattler crashes the interpreter while that shuts down, with the work all done.
+    os._exit(0)

@@ -38,7 +38,7 @@ fn rust_checks(host: &Host) -> Result<Vec<Cmd<'_>>> {
             cmd!(host.sh, "rustup component add {component}").run()?;
         }
     }
-    let clippy = || host.cargo().args(["clippy", "--locked"]);
+    let clippy = || host.cargo().args(["clippy", "--locked", "--keep-going"]);
     let deny_warnings = ["--", "-D", "warnings"];
     Ok(vec![
         host.cargo().args(["fmt", "--all", "--check"]),
