@@ -26,6 +26,7 @@ macro_rules! kernel_offsets {
 kernel_offsets! {
     task_status: "task_struct.thread_info.status",
     task_thread_pointer: "task_struct.thread.fsbase",
+    task_flags: "task_struct.flags",
     task_pid: "task_struct.pid",
     task_tgid: "task_struct.tgid",
     task_leader: "task_struct.group_leader",

@@ -15,7 +15,13 @@ impl ProcessId {
         Self(serial << 32)
     }
 
-    /// Known in advance, so that a command can be made ready before it starts.
+    /// Belongs to no process, as serials start at 1. It names a set of Go probes, and keys the reader that waits for
+    /// the first of them to fire.
+    #[inline(always)]
+    pub fn of_probes(number: u32) -> Self {
+        Self(number.into())
+    }
+
     #[inline(always)]
     pub fn after_exec(self) -> Self {
         Self(self.0.wrapping_add(1))
@@ -42,11 +48,24 @@ pub struct Facts {
     pub vpid: u32,
     /// 1 if it was named, or descends from a process that was; 0 if it is traced for its cgroup alone.
     pub by_descent: u8,
-    /// 1 once it has started a sampled Go span with no local parent: a server span, or any other.
-    pub server_root: u8,
-    pub other_root: u8,
+    /// 1 from a fork until an exec.
+    pub forked: u8,
     /// 1 once it has exited, or has been replaced by an exec.
     pub gone: u8,
+    pub _padding: u8,
+    pub go: GoHabits,
+}
+
+/// What a Go process's spans have shown of its need for the probes on every start.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct GoHabits {
+    /// Grows with each sampled span whose local root is no server span.
+    pub other_spans: u32,
+    /// 1 once it has started a sampled server span with no local parent.
+    pub server_root: u16,
+    /// 1 once an unsampled span has ended on a goroutine that had a sampled one open.
+    pub mixes_sampling: u16,
 }
 
 #[repr(C)]
@@ -77,8 +96,10 @@ pub const BEGIN_CALL_SLOT: u32 = 0;
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Reader {
     pub runtime: Runtime,
-    /// 1 while the probes on every start and end of a Go span, unsampled ones too, are attached.
-    pub every_start_seen: u32,
+    pub arming: go::Arming,
+    pub _padding: [u8; 3],
+    /// The number of the Go probes that serve it. Others may stay on for a moment after an exec.
+    pub probes: u32,
     pub go: go::Layout,
     pub python: python::Layout,
 }

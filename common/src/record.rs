@@ -148,10 +148,11 @@ pub enum Counter {
     TooLarge,
     Ambiguous,
     Forked,
+    UnknownSpan,
     OutlivedParent,
-    EventLoopRead,
+    EventLoopCallback,
 }
 
 impl Counter {
-    pub const COUNT: u32 = Self::EventLoopRead as u32 + 1;
+    pub const COUNT: u32 = Self::EventLoopCallback as u32 + 1;
 }

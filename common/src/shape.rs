@@ -58,4 +58,6 @@ impl Role {
     pub const EXEC: Self = Self(2);
     /// Never returns to its caller, so it has no duration and makes no span.
     pub const NO_RETURN: Self = Self(3);
+    /// Ends a turn of an event loop.
+    pub const EPOLL_WAIT: Self = Self(4);
 }

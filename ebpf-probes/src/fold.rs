@@ -3,17 +3,14 @@
 //! The first call with a key is written at once, and only its repeats wait. They are written when the key changes,
 //! when the thread exits, and by the agent's sweep.
 
-use core::{ffi::c_void, ptr};
+use core::ffi::c_void;
 
-use aya_ebpf::{
-    helpers::generated::bpf_for_each_map_elem, macros::raw_tracepoint,
-    programs::RawTracePointContext,
-};
+use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use kernspan_common::record::{Call, CallKey, Counter, Kind, SLOW_CALL_NS};
 
 use crate::{
-    bpf,
-    maps::{FOLDING, THREADS, Thread, count, setting},
+    bpf, go,
+    maps::{FOLDING, THREADS, Thread, count, for_each, setting},
     ring,
 };
 
@@ -56,25 +53,12 @@ pub fn flush(thread: &mut Thread) {
 /// Run by the agent, and attached to nothing.
 #[raw_tracepoint]
 fn sweep(_context: RawTracePointContext) {
-    // Older kernels refuse BTF in which a parameter has no name.
-    extern "C" fn visit(
-        _map: *mut c_void,
-        _tid: &u32,
-        thread: &mut Thread,
-        _context: *mut c_void,
-    ) -> u64 {
+    extern "C" fn flush_each(_map: *mut c_void, _tid: &u32, thread: &mut Thread) -> u64 {
         flush(thread);
         0
     }
-    // SAFETY: `visit` has the signature that the helper asks for this map.
-    unsafe {
-        bpf_for_each_map_elem(
-            ptr::from_ref(&THREADS).cast_mut().cast(),
-            visit as *mut c_void,
-            ptr::null_mut(),
-            0,
-        )
-    };
+    for_each(&THREADS, flush_each);
+    go::sweep();
     ring::push(&Kind::SWEPT);
 }
 

@@ -1,7 +1,10 @@
 //! The maps and settings that several programs share. The agent finds them by these names.
 
+use core::{ffi::c_void, ptr};
+
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
+    helpers::generated::bpf_for_each_map_elem,
     macros::map,
     maps::{HashMap, PerCpuArray, ProgramArray},
 };
@@ -31,7 +34,7 @@ pub(crate) use offset;
 #[inline(always)]
 pub fn setting<T: Copy>(value: &T) -> T {
     // SAFETY: a reference is valid to read.
-    unsafe { core::ptr::read_volatile(value) }
+    unsafe { ptr::read_volatile(value) }
 }
 
 /// 1 if repeated calls are folded.
@@ -65,6 +68,8 @@ pub struct Thread {
     pub shape: Shape,
     pub arguments: [u64; 8],
     pub witness: Witness,
+    /// The span under which an event loop last read, until the end of that turn of the loop; else 0.
+    pub callback_span: u64,
     pub call: Call,
     /// The key of the last call written, and the totals of the repeats since.
     pub fold: Call,
@@ -85,6 +90,27 @@ pub fn entry<K, V>(map: &HashMap<K, V>, key: &K) -> Option<&'static mut V> {
     // SAFETY: the kernel keeps the memory of a value while a program runs. Values that threads share are changed
     // atomically, or are hints that are checked when used.
     map.get_ptr_mut(key).map(|value| unsafe { &mut *value })
+}
+
+/// Copies `value` into the map, and says whether there was room. It is not copied to the stack on the way.
+#[inline(always)]
+pub fn put<K, V>(map: &HashMap<K, V>, key: &K, value: &V) -> bool {
+    map.insert(key, value, 0).is_ok()
+}
+
+/// Calls `visit` for each entry of a map; it may remove the entry. Older kernels refuse its BTF unless each of its
+/// parameters has a name.
+#[inline(always)]
+pub fn for_each<K, V>(map: &HashMap<K, V>, visit: extern "C" fn(*mut c_void, &K, &mut V) -> u64) {
+    // SAFETY: `visit` has the signature that the helper asks for this map, less a context that it does not use.
+    unsafe {
+        bpf_for_each_map_elem(
+            ptr::from_ref(map).cast_mut().cast(),
+            visit as *mut c_void,
+            ptr::null_mut(),
+            0,
+        )
+    };
 }
 
 /// The current process, if it is a target with a reader.
@@ -108,6 +134,7 @@ pub fn count_miss(miss: Miss) {
         Miss::NoSpan => return,
         Miss::Ambiguous => Counter::Ambiguous,
         Miss::Forked => Counter::Forked,
+        Miss::UnknownSpan => Counter::UnknownSpan,
         Miss::Unreadable => Counter::Unreadable,
         Miss::TooLarge => Counter::TooLarge,
     };

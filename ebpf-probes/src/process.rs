@@ -17,7 +17,7 @@ use kernspan_common::{
 use crate::{
     bpf::{self, Kernel},
     fold,
-    maps::{PROCESSES, READERS, THREADS, count, entry, offset, setting},
+    maps::{PROCESSES, READERS, THREADS, count, entry, offset, put, setting},
     syscall,
     task::{Task, current_ids},
 };
@@ -36,6 +36,8 @@ static CGROUPS: CgroupArray = CgroupArray::with_max_entries(MAX_CGROUPS, 0);
 
 #[unsafe(no_mangle)]
 static CGROUP_COUNT: u32 = 0;
+
+const PF_FORKNOEXEC: u32 = 0x40;
 
 static mut LAST_SERIAL: u64 = 0;
 
@@ -87,8 +89,13 @@ fn add(leader: Task, by_descent: u8) -> Result<&'static mut Process, Miss> {
         pid: leader.id_for_agent()?,
         vpid: leader.own_id()?,
         by_descent,
+        forked: (leader.field::<u32>(offset!(task_flags))? & PF_FORKNOEXEC != 0).into(),
         ..Facts::zeroed()
     };
+    #[expect(
+        clippy::needless_borrows_for_generic_args,
+        reason = "a copy would take room on the stack"
+    )]
     let inserted = PROCESSES.insert(facts.global_pid, &BLANK, BPF_NOEXIST.into());
     match entry(&PROCESSES, &facts.global_pid) {
         Some(process) => {
@@ -119,7 +126,7 @@ fn sched_process_fork(context: BtfTracePointContext) -> Result<(), Miss> {
         && reader.runtime != Runtime::GO
     {
         child.route = parent.route;
-        if READERS.insert(child.facts.id, &*reader, 0).is_err() {
+        if !put(&READERS, &child.facts.id, reader) {
             aya_log_ebpf::debug!(
                 &context,
                 "process {} waits for the agent to give it a reader",
@@ -151,8 +158,8 @@ fn sched_process_exec(context: BtfTracePointContext) -> Result<(), Miss> {
     retire(process.facts);
     process.facts = Facts {
         id: process.facts.id.after_exec(),
-        server_root: 0,
-        other_root: 0,
+        forked: 0,
+        go: Zeroable::zeroed(),
         ..process.facts
     };
     process.open_spans = 0;

@@ -33,11 +33,17 @@ fn find_parent() -> Result<(), Miss> {
         memory: &User,
         layout: &reader.python,
     };
-    let born = process
-        .facts
-        .born
-        .wrapping_add(*WALL_OFFSET.get(0).ok_or(Miss::NoSpan)?);
-    let current = walker.current(Task::current().thread_pointer()?, born, &mut process.route)?;
+    let wall_offset = *WALL_OFFSET.get(0).ok_or(Miss::NoSpan)?;
+    let forked = if process.facts.forked == 0 {
+        0
+    } else {
+        process.facts.born.wrapping_add(wall_offset)
+    };
+    let current = walker.current(
+        Task::current().thread_pointer()?,
+        forked,
+        &mut process.route,
+    )?;
     syscall::set_parent(
         process.facts.id,
         &current.parent,

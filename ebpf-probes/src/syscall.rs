@@ -18,7 +18,7 @@ use crate::{
     bpf::{self, User},
     descriptor::File,
     fold,
-    maps::{ENTER_PROGRAMS, THREADS, Thread, count, current_target, entry, setting},
+    maps::{ENTER_PROGRAMS, THREADS, Thread, count, current_target, entry, put, setting},
     socket,
     task::{Task, current_ids},
 };
@@ -39,6 +39,9 @@ fn sys_enter(context: BtfTracePointContext) {
     // The kernel may have skipped the program at the last exit.
     if let Some(thread) = entry(&THREADS, &current_ids().1) {
         thread.in_call = 0;
+        if thread.callback_span != 0 && shape_of(context.arg(1)).role == Role::EPOLL_WAIT {
+            thread.callback_span = 0;
+        }
     }
     if reader.runtime != Runtime::GO || process.open_spans != 0 {
         hand_over(&context, reader.runtime.0);
@@ -62,7 +65,7 @@ pub fn set_parent(
     static BLANK: Thread = bytemuck::zeroed();
     let tid = current_ids().1;
     let thread = entry(&THREADS, &tid).or_else(|| {
-        let _ = THREADS.insert(tid, &BLANK, 0);
+        put(&THREADS, &tid, &BLANK);
         entry(&THREADS, &tid)
     });
     let Some(thread) = thread else {
@@ -88,9 +91,7 @@ pub fn begin(context: &BtfTracePointContext) {
 fn begin_call(context: BtfTracePointContext) -> Result<(), Miss> {
     let thread = entry(&THREADS, &current_ids().1).ok_or(Miss::NoSpan)?;
     let number = call_number(context.arg(1))?;
-    let shape = CALL_SHAPES
-        .get(number as usize)
-        .map_or(Shape::zeroed(), setting);
+    let shape = shape_of(number);
     if shape.role == Role::NO_RETURN {
         return Ok(());
     }
@@ -114,13 +115,21 @@ fn begin_call(context: BtfTracePointContext) -> Result<(), Miss> {
         Operand::PATH | Operand::PATH_AT => argument::start_of_path(thread),
         _ => Err(Miss::NoSpan),
     };
+    // An event loop reads, and runs the protocol's callback, in the context that opened the connection. That may be
+    // another request's.
+    let span = thread.call.key.parent.span_id;
+    let in_context = thread.call.key.attribution == Attribution::Context as u8;
+    if in_context
+        && shape.role == Role::RECEIVE
+        && operand.is_ok_and(|file| file.is_watched_by_epoll())
+    {
+        thread.callback_span = span;
+    }
+    if thread.callback_span == span {
+        count(Counter::EventLoopCallback, 1);
+        return Ok(());
+    }
     if let Ok(file) = operand {
-        let in_context = thread.call.key.attribution == Attribution::Context as u8;
-        // An event loop reads in the context that opened the connection, which may be another request's.
-        if in_context && shape.role == Role::RECEIVE && file.is_watched_by_epoll() {
-            count(Counter::EventLoopRead, 1);
-            return Ok(());
-        }
         let _ = file.describe(&mut thread.call.key);
     }
     if shape.role == Role::EXEC {
@@ -180,6 +189,15 @@ pub fn measure(thread: &mut Thread, now: u64, result: u64) {
         0
     };
     call.value = if failed { 0 } else { result };
+}
+
+#[inline(always)]
+fn shape_of(number: u32) -> Shape {
+    let index = bpf::at_most(number.into(), SHAPES as u64 - 1);
+    // SAFETY: the index is within the table.
+    index.map_or(Shape::zeroed(), |index| {
+        setting(unsafe { CALL_SHAPES.get_unchecked(index as usize) })
+    })
 }
 
 #[inline(always)]

@@ -66,7 +66,7 @@ const COUNTED: [(Counter, Reason); Counter::COUNT as usize] = [
         reason(
             Lost,
             "span_table_full",
-            "the kernel could not note a Go span, so it gets no calls; sample fewer traces",
+            "more than 65,536 sampled Go spans are open, and some get no calls; look for spans that are never ended",
         ),
     ),
     (
@@ -102,6 +102,14 @@ const COUNTED: [(Counter, Reason); Counter::COUNT as usize] = [
         ),
     ),
     (
+        Counter::UnknownSpan,
+        reason(
+            Withheld,
+            "unknown_span",
+            "calls were left out, as the current Python span was not one of the SDK's",
+        ),
+    ),
+    (
         Counter::OutlivedParent,
         reason(
             Withheld,
@@ -110,11 +118,11 @@ const COUNTED: [(Counter, Reason); Counter::COUNT as usize] = [
         ),
     ),
     (
-        Counter::EventLoopRead,
+        Counter::EventLoopCallback,
         reason(
             Withheld,
-            "event_loop_read",
-            "an event loop's reads were left out, as they may be for any request",
+            "event_loop_callback",
+            "an event loop's reads, and the callbacks that they run, were left out, as they may be for any request",
         ),
     ),
 ];

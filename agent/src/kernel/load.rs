@@ -62,6 +62,7 @@ impl Kernel {
             processes: take_map(&mut programs, "PROCESSES")?,
             readers: take_map(&mut programs, "READERS")?,
             wanted: take_map(&mut programs, "WANTED")?,
+            cgroups: take_map(&mut programs, "CGROUPS")?,
             wall_offset: take_map(&mut programs, "WALL_OFFSET")?,
             events: take_map(&mut programs, "PROCESS_EVENTS")?,
             counters: Counters::new(take_map(&mut programs, "COUNTERS")?),

@@ -14,7 +14,7 @@ use std::{
     fs::File,
     io,
     num::NonZeroU32,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd},
 };
 
 use anyhow::{Context, Result};
@@ -45,6 +45,7 @@ pub struct Kernel {
     processes: HashMap<MapData, u32, Plain<Process>>,
     readers: HashMap<MapData, u64, Plain<Reader>>,
     wanted: HashMap<MapData, u32, u8>,
+    cgroups: CgroupArray<MapData>,
     wall_offset: Array<MapData, u64>,
     events: RingBuf<MapData>,
     counters: Counters,
@@ -78,18 +79,17 @@ impl GoProbe {
 pub type Uprobe = UProbeLink;
 
 impl Kernel {
-    /// Starts following fork, exec and exit, and making a target of any process that execs in one of `cgroups`.
-    pub fn follow_processes(&mut self, cgroups: &[BorrowedFd<'_>]) -> Result<()> {
-        let mut array: CgroupArray<_> = self
-            .programs
-            .map_mut("CGROUPS")
-            .context("no map CGROUPS")?
-            .try_into()?;
-        for (index, cgroup) in (0..).zip(cgroups) {
-            array
-                .set(index, *cgroup, 0)
-                .context("cannot hand a cgroup to the kernel")?;
-        }
+    /// Any process that execs in this cgroup becomes a target.
+    pub fn set_cgroup(&mut self, index: u32, cgroup: &File) -> Result<()> {
+        self.cgroups
+            .set(index, cgroup.as_fd(), 0)
+            .context("cannot hand a cgroup to the kernel")
+    }
+
+    /// Starts following fork, exec and exit.
+    pub fn follow_processes(&mut self) -> Result<()> {
+        // With no process to adopt, this only shows the programs which pid namespace is the agent's.
+        self.adopt(&[], false)?;
         for hook in load::PROCESS_HOOKS {
             program::<BtfTracePoint>(&mut self.programs, hook)?
                 .attach()
@@ -99,7 +99,7 @@ impl Kernel {
     }
 
     /// Attaches or detaches the system-call programs, which tax every process on the host.
-    pub fn hook_calls(&mut self, wanted: bool) -> Result<()> {
+    fn hook_calls(&mut self, wanted: bool) -> Result<()> {
         if !wanted {
             self.call_hooks.clear();
         } else if self.call_hooks.is_empty() {
@@ -113,6 +113,18 @@ impl Kernel {
             self.call_hooks = links.into_iter().collect::<Result<_>>()?;
         }
         Ok(())
+    }
+
+    pub fn unhook_calls_if_unused(&mut self) -> Result<()> {
+        self.hook_calls(self.readers.keys().next().is_some())
+    }
+
+    /// Stops all writing to the ring, but for sweeps.
+    pub fn silence(&mut self) -> Result<()> {
+        for process in self.processes() {
+            self.release(&process);
+        }
+        self.hook_calls(false)
     }
 
     /// Makes targets of these processes. The kernel alone knows their global ids, so a program looks them up.
@@ -138,20 +150,17 @@ impl Kernel {
 
     /// Stops tracing a process, unless it has been replaced since `facts`.
     pub fn release(&mut self, facts: &Facts) {
-        if self
-            .process(facts.global_pid)
-            .is_some_and(|now| now.id == facts.id)
-        {
+        if self.is_current(facts) {
             let _ = self.processes.remove(&facts.global_pid);
         }
         self.remove_reader(facts.id);
     }
 
-    pub fn process(&self, global_pid: u32) -> Option<Facts> {
+    /// Whether the process is still a target, and has not exec'd.
+    pub fn is_current(&self, facts: &Facts) -> bool {
         self.processes
-            .get(&global_pid, 0)
-            .ok()
-            .map(|process| process.0.facts)
+            .get(&facts.global_pid, 0)
+            .is_ok_and(|process| process.0.facts.id == facts.id)
     }
 
     /// The present targets. One may be listed twice if another exits meanwhile.
@@ -187,19 +196,19 @@ impl Kernel {
         let _ = self.readers.remove(&process.bits());
     }
 
-    /// Probes `offset` of `executable`, in process `pid` alone, for as long as it is `process`.
+    /// Probes `offset` of `executable`, in process `pid` alone, as one of the probes numbered `set`.
     pub fn attach_go_probe(
         &mut self,
         probe: GoProbe,
         (executable, offset): (&File, u64),
-        (pid, process): (NonZeroU32, ProcessId),
+        (pid, set): (NonZeroU32, u32),
     ) -> Result<Uprobe> {
         let program = program::<UProbe>(&mut self.programs, GoProbe::PROGRAMS[probe as usize])?;
         // The file that was inspected, whatever has become of its name.
         let path = format!("/proc/self/fd/{}", executable.as_raw_fd());
         let point = UProbeAttachPoint {
             location: offset.into(),
-            cookie: Some(process.bits()),
+            cookie: Some(set.into()),
         };
         let link = program
             .attach(point, path, UProbeScope::OneProcess(pid))

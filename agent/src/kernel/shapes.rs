@@ -64,6 +64,7 @@ fn role(call: Sysno) -> Role {
         read | readv | recvfrom | recvmsg | recvmmsg | accept | accept4 => Role::RECEIVE,
         execve | execveat => Role::EXEC,
         exit | exit_group | rt_sigreturn => Role::NO_RETURN,
+        epoll_wait | epoll_pwait | epoll_pwait2 => Role::EPOLL_WAIT,
         _ => Role::OTHER,
     }
 }

@@ -20,6 +20,7 @@ pub enum Found {
 pub struct GoProgram {
     pub binary: Arc<go::Binary>,
     pub file: File,
+    pub identity: FileIdentity,
 }
 
 /// Why a process cannot be traced.
@@ -35,6 +36,19 @@ pub enum Refusal {
     Gone,
     #[error("it cannot be inspected: {0}; run kernspan as root")]
     Unreadable(String),
+}
+
+impl Refusal {
+    /// Whether it may be otherwise later: the loader maps an interpreter after the exec, and errors pass.
+    pub fn may_pass(&self) -> bool {
+        matches!(
+            self,
+            Self::NoRuntime
+                | Self::Gone
+                | Self::Unreadable(_)
+                | Self::Go(go::Refusal::NoSdk { .. })
+        )
+    }
 }
 
 impl From<io::Error> for Refusal {
@@ -67,7 +81,7 @@ pub struct FileIdentity {
 }
 
 impl FileIdentity {
-    pub fn of(file: &File) -> io::Result<Self> {
+    fn of(file: &File) -> io::Result<Self> {
         let metadata = file.metadata()?;
         Ok(Self {
             device: metadata.dev(),
@@ -95,7 +109,11 @@ impl Inspector {
         let file = process.open_relative("exe")?;
         let contents = self.contents(&file)?;
         if let Contents::Go(binary) = contents {
-            return Ok(Found::Go(GoProgram { binary, file }));
+            return Ok(Found::Go(GoProgram {
+                binary,
+                identity: FileIdentity::of(&file)?,
+                file,
+            }));
         }
         let maps = process.maps()?.0;
         if let Contents::Python(binary) = contents {
@@ -126,7 +144,11 @@ impl Inspector {
     /// For a program that has yet to start.
     pub fn go_program(&mut self, file: File) -> Option<GoProgram> {
         match self.contents(&file) {
-            Ok(Contents::Go(binary)) => Some(GoProgram { binary, file }),
+            Ok(Contents::Go(binary)) => Some(GoProgram {
+                binary,
+                identity: FileIdentity::of(&file).ok()?,
+                file,
+            }),
             _ => None,
         }
     }
@@ -135,16 +157,20 @@ impl Inspector {
         if self.files.len() >= CACHED_FILES {
             self.files.clear();
         }
-        let inspect = || {
-            Ok(match go::inspect(file)? {
-                Some(binary) => Contents::Go(binary.into()),
-                None => python::inspect(file)?.map_or(Contents::Other, Contents::Python),
-            })
+        let identity = FileIdentity::of(file)?;
+        if let Some(known) = self.files.get(&identity) {
+            return known.clone();
+        }
+        let contents = match go::inspect(file) {
+            Ok(Some(binary)) => Ok(Contents::Go(binary.into())),
+            Ok(None) => python::inspect(file)
+                .map(|binary| binary.map_or(Contents::Other, Contents::Python))
+                .map_err(Refusal::from),
+            Err(go::Refusal::Unreadable { cause }) => return Err(Refusal::Unreadable(cause)),
+            Err(refusal) => Err(refusal.into()),
         };
-        self.files
-            .entry(FileIdentity::of(file)?)
-            .or_insert_with(inspect)
-            .clone()
+        self.files.insert(identity, contents.clone());
+        contents
     }
 }
 

@@ -3,11 +3,10 @@
 use std::{
     collections::HashSet,
     fs::{self, File},
-    os::fd::{AsFd, BorrowedFd},
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use nix::{
     sys::statfs::{CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, statfs},
     unistd::Pid,
@@ -18,12 +17,11 @@ use crate::text::printable;
 
 pub struct Cgroup {
     path: PathBuf,
-    directory: File,
 }
 
 impl Cgroup {
     /// Takes a full path, or a cgroup as `/proc/PID/cgroup` shows it, with or without its `0::`.
-    pub fn open(given: &Path) -> Result<Self> {
+    pub fn find(given: &Path) -> Result<Self> {
         let text = given.to_string_lossy();
         let text = text.trim();
         let shown = printable(text);
@@ -48,11 +46,7 @@ impl Cgroup {
             _ if text.is_empty() => {
                 bail!("the cgroup's path is empty; give a directory under the cgroup v2 mount")
             }
-            Some(path) => {
-                let directory =
-                    File::open(&path).with_context(|| format!("cannot open cgroup {shown}"))?;
-                Ok(Self { path, directory })
-            }
+            Some(path) => Ok(Self { path }),
             None if kind(named) == Some(CGROUP_SUPER_MAGIC) => {
                 bail!(
                     "{shown} is a cgroup v1 directory; give the path on the `0::` line of /proc/PID/cgroup"
@@ -67,8 +61,9 @@ impl Cgroup {
         }
     }
 
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
-        self.directory.as_fd()
+    /// The directory as it is now: restarting a service removes its cgroup and makes another.
+    pub fn directory(&self) -> Option<File> {
+        File::open(&self.path).ok()
     }
 
     /// Adds the present members. Cgroups come and go meanwhile; one that cannot be read has none.

@@ -8,7 +8,7 @@ use std::{
         fd::AsRawFd,
         unix::process::{CommandExt, ExitStatusExt},
     },
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Child, Command, ExitStatus},
     thread::{self, JoinHandle},
 };
@@ -24,7 +24,10 @@ use crate::text::printable;
 /// If this is dropped, or the agent dies, the command does not start.
 pub struct HeldCommand {
     pub pid: Pid,
-    pub executable: PathBuf,
+    executable: PathBuf,
+    /// The programs that it may come to run: its own and, in case that is a wrapper such as `env` or a shell, those
+    /// that its first words name.
+    pub programs: Vec<PathBuf>,
     gate: PipeWriter,
     spawning: JoinHandle<io::Result<Child>>,
 }
@@ -83,6 +86,7 @@ impl HeldCommand {
             .context("cannot fork the command; check the limits on processes and memory")?;
         Ok(Self {
             pid: Pid::from_raw(i32::from_ne_bytes(pid)),
+            programs: programs(&executable, arguments),
             executable,
             gate,
             spawning,
@@ -103,6 +107,20 @@ impl HeldCommand {
             child: spawned.with_context(|| format!("cannot run {shown}"))?,
         })
     }
+}
+
+fn programs(executable: &Path, arguments: &[OsString]) -> Vec<PathBuf> {
+    let words = arguments
+        .iter()
+        .filter_map(|argument| argument.to_str())
+        .flat_map(|argument| argument.split([' ', '\n', ';', '\'', '"']));
+    let named = words
+        .filter(|word| !word.is_empty())
+        .take(32)
+        .filter_map(|word| which::which(word).ok());
+    std::iter::once(executable.to_owned())
+        .chain(named)
+        .collect()
 }
 
 impl RunningCommand {

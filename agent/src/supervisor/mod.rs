@@ -63,7 +63,7 @@ pub async fn trace(options: Options, wiring: Wiring) -> Result<ExitCode> {
         ring_bytes: options.ring_mib << 20,
         cgroups: cgroups.len() as u32,
     })?;
-    kernel.follow_processes(&cgroups.iter().map(Cgroup::descriptor).collect::<Vec<_>>())?;
+    kernel.follow_processes()?;
 
     let naming = Naming {
         host_name: nix::unistd::gethostname()?.to_string_lossy().into_owned(),
@@ -79,7 +79,7 @@ pub async fn trace(options: Options, wiring: Wiring) -> Result<ExitCode> {
         Join::new(config, Arc::clone(&wiring.account)),
         wiring.sink,
     )?;
-    let mut targets = Targets::new(kernel, cgroups, pump.notices());
+    let mut targets = Targets::new(kernel, cgroups, options.go_every_span, pump.notices());
 
     // Forked first, so that it keeps the limit on open files that the user gave.
     let held = options
@@ -101,11 +101,14 @@ pub async fn trace(options: Options, wiring: Wiring) -> Result<ExitCode> {
     let command = held.map(HeldCommand::release).transpose()?;
 
     let outcome = supervise(&mut targets, command, &mut signals, &wiring.account).await;
-    let last_sweep = targets.stop(&wiring.account);
+    let last_sweep = targets
+        .kernel
+        .silence()
+        .and_then(|()| targets.kernel.sweep(&wiring.account));
     let saw_sampled_span = pump.finish()?;
-    if !saw_sampled_span {
+    if !saw_sampled_span && !targets.has_warned() {
         log::warn!(
-            "no target had a sampled span of an OpenTelemetry SDK; check the sampler, and see `kernspan doctor --pid`"
+            "no target showed a sampled span of an OpenTelemetry SDK while it was traced; check the sampler, and see `kernspan doctor --pid`"
         );
     }
     last_sweep.and(outcome)
@@ -130,7 +133,7 @@ fn check_targets(options: &Options) -> Result<Vec<Cgroup>> {
     options
         .cgroups
         .iter()
-        .map(|path| Cgroup::open(path))
+        .map(|path| Cgroup::find(path))
         .collect()
 }
 

@@ -27,6 +27,10 @@ pub struct Options {
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     pub service_name: Option<String>,
 
+    /// Keep watching unsampled Go spans in a process whose traces all start with a server span (about 4 µs a span)
+    #[arg(long)]
+    pub go_every_span: bool,
+
     /// The size of the kernel's ring buffer in MiB, a power of two; one MiB holds about 7,000 calls
     #[arg(long, value_name = "MIB", default_value_t = 8, value_parser = parse_ring_size)]
     pub ring_mib: u32,

@@ -43,9 +43,10 @@ impl Pump {
         let thread = thread::Builder::new()
             .name("kernspan-ring".into())
             .spawn(move || {
-                let mut stopping = false;
+                let (mut stopping, mut more) = (false, false);
                 loop {
-                    while !stopping {
+                    // A notice must not overtake the records written before it.
+                    while !stopping && !more {
                         match notices.try_recv() {
                             Ok(Some(notice)) => join.notice(notice),
                             Ok(None) | Err(TryRecvError::Disconnected) => stopping = true,
@@ -53,7 +54,7 @@ impl Pump {
                         }
                     }
                     let (clock, mut spans) = (Clock::now(), Vec::new());
-                    let more = ring.drain(BATCH, |record| join.accept(record, clock, &mut spans));
+                    more = ring.drain(BATCH, |record| join.accept(record, clock, &mut spans));
                     if stopping && !more {
                         let saw_sampled_span = join.saw_sampled_span();
                         join.finish(&mut spans);

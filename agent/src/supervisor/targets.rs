@@ -7,17 +7,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bytemuck::Zeroable;
 use kernspan_common::process::{Facts, ProcessId, Reader, Runtime};
 use nix::unistd::Pid;
 
 use super::{go_probes::GoProbes, pump::Notices};
 use crate::{
-    account::Account,
     join::Notice,
     kernel::Kernel,
-    runtime::{FileIdentity, Found, Inspector, Refusal, go, python},
+    runtime::{Found, Inspector, Refusal, python},
     select::{self, Cgroup, HeldCommand},
 };
 
@@ -26,6 +25,8 @@ const FIRST_RETRY: Duration = Duration::from_millis(2);
 const LAST_RETRY: Duration = Duration::from_secs(4);
 /// How long a new process gets to show an SDK before a warning. Most helpers have exited by then.
 const SDK_GRACE: Duration = Duration::from_secs(2);
+/// A forked process has its parent's reader, or is about to exec.
+const FORK_DELAY: Duration = Duration::from_millis(50);
 /// The most distinct warnings that are given.
 const WARNING_LIMIT: usize = 256;
 
@@ -49,20 +50,27 @@ pub struct Targets {
     notices: Notices,
     inspector: Inspector,
     known: HashMap<ProcessId, Target>,
-    /// The probes for the program that the command is about to exec.
-    prepared: Option<(ProcessId, GoProbes)>,
+    /// Probes for the programs that the command may exec.
+    prepared: Vec<GoProbes>,
+    go_every_span: bool,
     warned: HashSet<String>,
 }
 
 impl Targets {
-    pub fn new(kernel: Kernel, cgroups: Vec<Cgroup>, notices: Notices) -> Self {
+    pub fn new(
+        kernel: Kernel,
+        cgroups: Vec<Cgroup>,
+        go_every_span: bool,
+        notices: Notices,
+    ) -> Self {
         Self {
             kernel,
             cgroups,
             notices,
             inspector: Inspector::default(),
             known: HashMap::new(),
-            prepared: None,
+            prepared: Vec::new(),
+            go_every_span,
             warned: HashSet::new(),
         }
     }
@@ -71,21 +79,25 @@ impl Targets {
     /// the kernel applies them when it maps the file.
     pub fn prepare(&mut self, command: &HeldCommand) -> Result<()> {
         self.kernel.adopt(&[command.pid], true)?;
-        let facts = self
-            .kernel
-            .processes()
-            .into_iter()
-            .find(|facts| pid_of(facts) == command.pid);
-        let facts = facts.context("the command was killed before it started")?;
-        let process = facts.id.after_exec();
-        let program = File::open(&command.executable)
-            .ok()
-            .and_then(|file| self.inspector.go_program(file));
-        if let (Some(program), Some(pid)) = (program, NonZeroU32::new(facts.pid)) {
-            self.prepared = Some((
-                process,
-                GoProbes::attach(&mut self.kernel, program, pid, process)?,
-            ));
+        let pid = NonZeroU32::try_from(command.pid.as_raw().cast_unsigned())?;
+        for file in command
+            .programs
+            .iter()
+            .filter_map(|path| File::open(path).ok())
+        {
+            if let Some(program) = self.inspector.go_program(file)
+                && !self
+                    .prepared
+                    .iter()
+                    .any(|probes| probes.are_for(pid, &program))
+            {
+                self.prepared.push(GoProbes::attach(
+                    &mut self.kernel,
+                    program,
+                    pid,
+                    self.go_every_span,
+                )?);
+            }
         }
         Ok(())
     }
@@ -94,13 +106,13 @@ impl Targets {
     /// start, a process gets no time to show an SDK.
     pub fn attend(&mut self, at_start: bool) -> Instant {
         while let Some(facts) = self.kernel.next_event() {
-            self.update(facts, false);
+            self.update(facts);
         }
         let now = Instant::now();
         let due = self
             .known
             .iter()
-            .filter(|(_, target)| target.next_look.is_some_and(|time| time <= now));
+            .filter(|(_, target)| target.next_look.is_some_and(|time| at_start || time <= now));
         for process in due.map(|(&process, _)| process).collect::<Vec<_>>() {
             if let Some(mut target) = self.known.remove(&process) {
                 if at_start {
@@ -122,9 +134,13 @@ impl Targets {
         let mut members = HashSet::new();
         // Listed first, so that a process born in a cgroup meanwhile is not taken to have left it.
         let before = self.kernel.processes();
-        self.cgroups
-            .iter()
-            .for_each(|cgroup| cgroup.add_members(&mut members));
+        for (index, cgroup) in (0..).zip(&self.cgroups) {
+            if let Some(directory) = cgroup.directory() {
+                // It can be removed again at any moment.
+                let _ = self.kernel.set_cgroup(index, &directory);
+            }
+            cgroup.add_members(&mut members);
+        }
         members.remove(&Pid::this());
         for facts in before.iter().filter(|facts| facts.pid != 0) {
             let member = members.remove(&pid_of(facts));
@@ -148,22 +164,12 @@ impl Targets {
             .map(|target| target.facts)
             .filter(|facts| !present.contains_key(&facts.id));
         for facts in absent.collect::<Vec<_>>() {
-            if self
-                .kernel
-                .process(facts.global_pid)
-                .is_none_or(|now| now.id != facts.id)
-            {
-                self.update(Facts { gone: 1, ..facts }, true);
+            if !self.kernel.is_current(&facts) {
+                self.update(Facts { gone: 1, ..facts });
             }
         }
-        present
-            .into_values()
-            .for_each(|facts| self.update(facts, true));
-        let reading = self
-            .known
-            .values()
-            .any(|target| matches!(target.state, State::Go(_) | State::Python(_)));
-        self.kernel.hook_calls(reading || self.prepared.is_some())
+        present.into_values().for_each(|facts| self.update(facts));
+        self.kernel.unhook_calls_if_unused()
     }
 
     /// Whether nothing is left to trace, nor can come.
@@ -171,21 +177,14 @@ impl Targets {
         self.known.is_empty() && self.cgroups.is_empty() && self.kernel.processes().is_empty()
     }
 
-    /// Stops all writing to the ring, and flushes the folds.
-    pub fn stop(mut self, account: &Account) -> Result<()> {
-        let prepared = self.prepared.iter().map(|(process, _)| process);
-        self.known
-            .keys()
-            .chain(prepared)
-            .for_each(|&process| self.kernel.remove_reader(process));
-        self.kernel.hook_calls(false)?;
-        self.kernel.sweep(account)
+    pub fn has_warned(&self) -> bool {
+        !self.warned.is_empty()
     }
 
-    fn update(&mut self, facts: Facts, rescan: bool) {
+    fn update(&mut self, facts: Facts) {
         if facts.gone != 0 {
             self.known.remove(&facts.id);
-            self.prepared.take_if(|(process, _)| *process == facts.id);
+
             self.kernel.remove_reader(facts.id);
             return self.notices.send(Notice::Ended(facts.id));
         }
@@ -194,13 +193,17 @@ impl Targets {
             Target {
                 facts,
                 state: State::Unread { retry: FIRST_RETRY },
-                next_look: Some(now),
+                next_look: Some(if facts.forked == 0 {
+                    now
+                } else {
+                    now + FORK_DELAY
+                }),
                 warn_at: now + SDK_GRACE,
             }
         });
         target.facts = facts;
         if let State::Go(probes) = &mut target.state
-            && let Err(error) = probes.adjust(&mut self.kernel, &facts, rescan)
+            && let Err(error) = probes.adjust(&mut self.kernel, &facts)
         {
             self.warn(&facts, &format!("some spans will get no calls: {error:#}"));
         }
@@ -216,30 +219,23 @@ impl Targets {
                     "is outside kernspan's pid namespace; run kernspan in the host's",
                 );
             };
-            target.state = match self.inspector.process(pid_of(&facts)) {
-                Ok(found) => self
-                    .start_reading(found, pid, &facts)
-                    .unwrap_or_else(|error| {
-                        self.warn(&facts, &format!("cannot be traced: {error:#}"));
-                        State::Refused
-                    }),
-                Err(
-                    refusal @ (Refusal::NoRuntime
-                    | Refusal::Gone
-                    | Refusal::Go(go::Refusal::NoSdk { .. })),
-                ) => {
-                    if now >= target.warn_at {
+            let found = self
+                .inspector
+                .process(pid_of(&facts))
+                .map_err(anyhow::Error::from);
+            target.state = match found.and_then(|found| self.start_reading(found, pid, &facts)) {
+                Ok(state) => state,
+                Err(error) if error.downcast_ref().is_none_or(Refusal::may_pass) => {
+                    let mut next = now + retry;
+                    if now < target.warn_at {
+                        next = next.min(target.warn_at);
+                    } else {
                         self.warn(
                             &facts,
-                            &format!("is watched, but not traced yet: {refusal}"),
+                            &format!("is watched, but not traced yet: {error:#}"),
                         );
                     }
-                    let next = now + retry;
-                    target.next_look = Some(if now < target.warn_at {
-                        next.min(target.warn_at)
-                    } else {
-                        next
-                    });
+                    target.next_look = Some(next);
                     State::Unread {
                         retry: (retry * 2).min(LAST_RETRY),
                     }
@@ -269,19 +265,16 @@ impl Targets {
         ));
         let state = match found {
             Found::Go(program) => {
-                let prepared = self
+                let mut probes = match self
                     .prepared
-                    .take_if(|(process, _)| *process == facts.id)
-                    .map(|(_, probes)| probes);
-                let file = FileIdentity::of(&program.file)?;
-                State::Go(
-                    match prepared.filter(|probes| {
-                        FileIdentity::of(&probes.program.file).is_ok_and(|it| it == file)
-                    }) {
-                        Some(probes) => probes,
-                        None => GoProbes::attach(&mut self.kernel, program, pid, facts.id)?,
-                    },
-                )
+                    .iter()
+                    .position(|probes| probes.are_for(pid, &program))
+                {
+                    Some(index) => self.prepared.swap_remove(index),
+                    None => GoProbes::attach(&mut self.kernel, program, pid, self.go_every_span)?,
+                };
+                probes.serve(&mut self.kernel, facts.id)?;
+                State::Go(probes)
             }
             Found::Python(interpreter) => {
                 let reader = Reader {
@@ -299,12 +292,7 @@ impl Targets {
 
     /// Warns once for each executable and problem, and not of a process that has gone meanwhile.
     fn warn(&mut self, facts: &Facts, problem: &str) {
-        if self.warned.len() >= WARNING_LIMIT
-            || self
-                .kernel
-                .process(facts.global_pid)
-                .is_none_or(|now| now.id != facts.id)
-        {
+        if self.warned.len() >= WARNING_LIMIT || !self.kernel.is_current(facts) {
             return;
         }
         let message = format!(

@@ -29,6 +29,8 @@ pub enum Miss {
     Ambiguous,
     /// The span is a forked copy, which will never end or be sent.
     Forked,
+    /// The current span is an object of the application's own making.
+    UnknownSpan,
     /// Memory was absent, or did not hold what the layout promised.
     Unreadable,
     /// A table or text was past the walker's bounds.

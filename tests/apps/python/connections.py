@@ -12,7 +12,8 @@ import threading
 
 import aiohttp
 import uvloop
-from telemetry import mark, root_name, span
+from opentelemetry import trace
+from telemetry import OPTIONAL, mark, mark_for, root_name, span
 
 # Sizes are multiples of this, which is more than a message's headers take.
 PAYLOAD_STEP = 500
@@ -85,6 +86,29 @@ async def streams():
 
     await share_connection(exchange)
     connection[1].close()
+
+
+async def protocol_callback():
+    """The protocol works on each reply where it arrives: in the first request's context."""
+    loop = asyncio.get_running_loop()
+    waiting, connection = [], []
+
+    class Client(asyncio.Protocol):
+        def data_received(self, data):
+            ids, reply = waiting.pop()
+            mark_for(ids, OPTIONAL)
+            reply.set_result(data)
+
+    async def exchange(size):
+        if not connection:
+            connection.extend(await loop.create_connection(Client, *serve(Echo)))
+        reply = loop.create_future()
+        waiting.append((trace.get_current_span().get_span_context(), reply))
+        connection[0].write(bytes(size))
+        await reply
+
+    await share_connection(exchange)
+    connection[0].close()
 
 
 async def aiohttp_session():

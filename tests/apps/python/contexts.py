@@ -121,3 +121,9 @@ def simple_processor(url):
         with tracer.start_as_current_span("query"):
             mark()
         mark()
+
+
+def backdated_span():
+    """A request's span can start with its time in a queue, before its worker was."""
+    with span("request", start_time=1):
+        mark()

@@ -1,7 +1,7 @@
 //! Ordinary Go code in which a goroutine's innermost span, or a connection's last user, is the
 //! wrong parent.
 
-use kernspan_tests::{Agent, EVERY_CALL, Program, Sink, Traced};
+use kernspan_tests::{Agent, EVERY_CALL, Journal, Process, Program, Sink, Traced};
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 
 use crate::GO;
@@ -42,6 +42,21 @@ fn siblings_that_are_open_at_once_take_no_calls_of_each_other() {
 }
 
 #[test]
+fn spans_of_other_names_and_traces_from_one_loop_take_no_calls_of_each_other() {
+    assert_right_parent_or_silence("topics");
+}
+
+#[test]
+fn twenty_thousand_open_spans_all_get_their_calls() {
+    assert_right_parent_or_silence("many-open 20000");
+}
+
+#[test]
+fn spans_that_are_handed_over_do_not_crowd_out_a_slow_request() {
+    assert_right_parent_or_silence("many-handed-over 40000");
+}
+
+#[test]
 fn a_worker_born_in_a_span_gives_it_no_calls_of_other_requests() {
     assert_right_parent_or_silence("shared-goroutine");
 }
@@ -71,9 +86,43 @@ fn traces_that_share_an_http2_connection_take_no_calls_of_each_other() {
     assert_right_parent_or_silence("multiplexed");
 }
 
+/// Attaches to each application in turn, and runs its scenario. Returns once the agent has taken the probes on every
+/// start off the last, by when it would have taken them off the others too.
+fn until_the_last_is_taken_for_a_server(scenarios: &[&str]) -> (Vec<Process>, Agent) {
+    let mut apps: Vec<_> = scenarios.iter().map(|_| Process::start(GO.app())).collect();
+    let pids: Vec<_> = apps.iter().map(|app| app.pid().to_string()).collect();
+    let agent = Agent::program(&["--detail", "calls", "--pid", &pids.join(",")]);
+    let mut agent = Agent::start(agent.env("KERNSPAN_LOG", "debug"));
+    for (app, scenario) in apps.iter_mut().zip(scenarios) {
+        app.run(scenario);
+    }
+    agent.wait_for_message(&format!(
+        "pid {} has server spans alone",
+        pids[pids.len() - 1]
+    ));
+    (apps, agent)
+}
+
+#[test]
+fn a_server_seen_to_mix_sampling_keeps_the_probes_on_unsampled_spans() {
+    let (mut apps, mut agent) =
+        until_the_last_is_taken_for_a_server(&["pushed-batch", "server-spans 2"]);
+    apps[0].run("pushed-batch");
+    apps[0].run("server-spans 2");
+    apps.iter_mut()
+        .for_each(|app| _ = app.finish().assert_success());
+    let mut spans = agent.wait().spans;
+    spans.retain(|span| span.resource.number("process.pid") == Some(apps[0].pid().into()));
+    Journal::of(&apps[0]).assert_matches(&spans);
+}
+
 #[test]
 fn a_server_that_turns_consumer_gives_its_batch_no_calls_of_unsampled_messages() {
-    let mut traced = Traced::attach(GO.app(), EVERY_CALL);
+    let (mut apps, agent) = until_the_last_is_taken_for_a_server(&["server-spans 2"]);
+    let mut traced = Traced {
+        app: apps.remove(0),
+        agent,
+    };
     traced.app.run("server-spans 4000");
     traced.app.run("unsampled-inside");
     traced.agent.wait_until_tracing(&mut traced.app, GO);

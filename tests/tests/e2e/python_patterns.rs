@@ -32,6 +32,16 @@ fn aiohttp_on_uvloop_gives_no_later_reads_to_the_span_that_connected() {
 }
 
 #[test]
+fn a_protocols_callback_gives_no_calls_to_the_span_that_connected() {
+    assert_right_parent_or_silence("connections.protocol_callback");
+}
+
+#[test]
+fn a_span_dated_before_its_process_gets_its_calls() {
+    assert_right_parent_or_silence("contexts.backdated_span");
+}
+
+#[test]
 fn a_pool_forked_in_a_span_gives_it_no_calls_of_later_requests() {
     assert_right_parent_or_silence("contexts.forked_pool");
 }

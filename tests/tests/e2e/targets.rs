@@ -180,24 +180,31 @@ fn the_agent_exits_with_its_commands_status() {
     }
 }
 
-fn assert_traces_one_span_and_exit(runtime: Runtime) {
+fn assert_traces_one_span_and_exit(runtime: Runtime, wrap: fn(Program) -> Program) {
     let command = runtime
         .app()
         .args([runtime.control()])
         .env("APP_SERVICE", "short-lived");
-    let outcome = Outcome::of_command(Agent::spawn(Agent::program_for_command(&[], command)));
+    let outcome = Outcome::of_command(Agent::spawn(Agent::program_for_command(&[], wrap(command))));
     let resource = &outcome.call("control", "openat").resource;
     assert_eq!(resource.text("service.name"), Some("short-lived"));
 }
 
 #[test]
+fn a_go_command_that_wrappers_exec_is_traced_from_its_start() {
+    assert_traces_one_span_and_exit(GO, |command| {
+        Program::shell(r#"exec env A=1 "$@""#).wrapping(command)
+    });
+}
+
+#[test]
 fn a_go_command_that_makes_one_span_and_exits_is_traced() {
-    assert_traces_one_span_and_exit(GO);
+    assert_traces_one_span_and_exit(GO, |command| command);
 }
 
 #[test]
 fn a_python_command_that_makes_one_span_and_exits_is_traced() {
-    assert_traces_one_span_and_exit(PYTHON);
+    assert_traces_one_span_and_exit(PYTHON, |command| command);
 }
 
 #[test]

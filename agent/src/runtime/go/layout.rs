@@ -41,7 +41,7 @@ pub fn read(image: &Image, module: &Module, tls_g: i32) -> Result<Layout> {
         span_context,
         span_parent: span.field("parent")?.offset_like(&context)?,
         span_kind: span.field("spanKind")?.offset_as(Kind::Int)?,
-        span_name: span.field("name")?.offset_as(Kind::String)?,
+
         span_tracer: tracer.offset_as(Kind::Pointer)?,
 
         context_trace_id: context.field("traceID")?.offset_as_bytes(16)?,

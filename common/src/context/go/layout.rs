@@ -15,7 +15,7 @@ pub struct Layout {
     pub span_context: u32,
     pub span_parent: u32,
     pub span_kind: u32,
-    pub span_name: u32,
+
     pub span_tracer: u32,
 
     /// Fields of `trace.SpanContext`.

@@ -1,13 +1,15 @@
 //! Go keeps no current span: it lives in a `context.Context` that only the code holds. So uprobes on the SDK note
 //! each goroutine's open spans, and a system call looks its goroutine up.
 
+mod frame;
 mod layout;
 mod stack;
 #[cfg(test)]
 mod tests;
 
+pub use frame::{Frame, Goroutine, Notes, SpanKey, Staleness};
 pub use layout::Layout;
-pub use stack::{Ending, Frame, Goroutine, Notes, Root, SpanKey, Stack, Started};
+pub use stack::{Arming, Ending, Stack, Started};
 
 use super::{Attribute, Miss, Parent, SAMPLED, Service, service::Text};
 use crate::{memory::Memory, mix};
@@ -63,9 +65,10 @@ impl<M: Memory> Walker<'_, M> {
         })
     }
 
-    /// What the stack's rules need to know of a `recordingSpan` that has just started.
+    /// What the stack's rules need to know of a `recordingSpan` that has just started. `frame_pointer` is that
+    /// of the tracer's `Start`.
     #[inline(always)]
-    pub fn started(&self, span: u64) -> Result<Started, Miss> {
+    pub fn started(&self, span: u64, frame_pointer: u64) -> Result<Started, Miss> {
         let Self { memory, layout } = *self;
         let mut ids = self.sampled_ids(span)?;
         let provider = memory.word(
@@ -75,18 +78,25 @@ impl<M: Memory> Walker<'_, M> {
         ids.resource = memory.word(provider, layout.provider_resource)?;
 
         let parent = span.wrapping_add(layout.span_parent.into());
-        let [text, length] = memory.at::<[u64; 2]>(span, layout.span_name)?;
-        // A literal's page may not be mapped yet; its address then tells it apart just as well.
-        let name = memory
-            .prefix(text, length)
-            .map_or(text, |name| mix(mix(0, name.0), name.1));
         Ok(Started {
             ids,
             parent_id: memory.word(parent, layout.context_span_id)?,
-            name: mix(name, length),
+            site: self.call_site(frame_pointer),
             kind: memory.at(span, layout.span_kind)?,
             remote_parent: memory.at::<u8>(parent, layout.context_remote)? != 0,
         })
+    }
+
+    /// A hash of the nearest return addresses: enough of them to see past the helpers that wrap `Start`.
+    #[inline(always)]
+    fn call_site(&self, frame_pointer: u64) -> u64 {
+        let mut state = [frame_pointer, 0];
+        self.memory.repeat(6, &mut state, |[frame, site], _| {
+            let [outer, return_address] = self.memory.at(*frame, 0).unwrap_or([0; 2]);
+            (*frame, *site) = (outer, mix(*site, return_address));
+            outer != 0
+        });
+        state[1]
     }
 
     /// Adds to `service` from a `resource.Resource`.

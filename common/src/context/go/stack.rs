@@ -7,10 +7,10 @@ use core::cell::Cell;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::{Frame, Goroutine, Notes, SpanKey};
 use crate::{
     context::{Miss, Parent},
     memory::Memory,
-    mix,
 };
 
 /// `trace.SpanKindServer` and `trace.SpanKindClient`.
@@ -20,21 +20,13 @@ const CLIENT: u8 = 3;
 /// The most frames that one walk down a stack visits.
 const WALK_LIMIT: u32 = 64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Goroutine(pub u64);
-
-/// A span's identity within its process.
+/// Numbers the stretches of time in which a process has the probes on every start and end, unsampled ones too.
 #[repr(transparent)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
-pub struct SpanKey(pub u64);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Arming(pub u8);
 
-impl SpanKey {
-    const NONE: Self = Self(0);
-
-    #[inline(always)]
-    fn new(trace_id: [u64; 2], span_id: u64) -> Self {
-        Self(mix(mix(mix(1, trace_id[0]), trace_id[1]), span_id))
-    }
+impl Arming {
+    pub const OFF: Self = Self(0);
 }
 
 /// A sampled span, at its start.
@@ -43,53 +35,18 @@ pub struct Started {
     pub ids: Parent,
     /// 0 for the root of a trace.
     pub parent_id: u64,
-    /// A fingerprint of the name.
-    pub name: u64,
+    /// A fingerprint of the code that started it.
+    pub site: u64,
     pub kind: u8,
     pub remote_parent: bool,
 }
 
-/// The kind of a span that has no parent in this process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Root {
-    Server,
-    Other,
-}
-
 impl Started {
+    /// Whether it has no parent in this process.
     #[inline(always)]
-    pub fn root(&self) -> Option<Root> {
-        let kind = if self.kind == SERVER {
-            Root::Server
-        } else {
-            Root::Other
-        };
-        (self.parent_id == 0 || self.remote_parent).then_some(kind)
+    pub fn is_root(&self) -> bool {
+        self.parent_id == 0 || self.remote_parent
     }
-}
-
-/// A sampled span on the stack of the goroutine that started it. Only `ended` is written by other goroutines.
-#[repr(C)]
-pub struct Frame {
-    ids: Parent,
-    goroutine: Goroutine,
-    below: SpanKey,
-    parent_id: u64,
-    name: u64,
-    /// Not 0 once [`Notes::close`] has taken it.
-    pub ended: Cell<u64>,
-    /// Starts seen above this span that turned out to be no sampled span of its trace. Their ends cannot be
-    /// trusted to be seen, so this span and those below get no more calls.
-    foreign_starts: Cell<u16>,
-    /// The calls made so far may be another span's.
-    void: Cell<bool>,
-    /// The calls made so far stand, but it gets no more.
-    muted: Cell<bool>,
-    has_calls: Cell<bool>,
-    client: bool,
-    /// Its local root is no server span, so unsampled work may run beneath it.
-    needs_every_start: bool,
-    _padding: u8,
 }
 
 /// What became of a span that has calls.
@@ -99,23 +56,12 @@ pub enum Ending {
     Void,
 }
 
-/// One process's tables of frames and of each goroutine's top frame. Either may forget an entry.
-pub trait Notes {
-    fn top(&self, goroutine: Goroutine) -> Option<SpanKey>;
-    fn set_top(&self, goroutine: Goroutine, top: SpanKey);
-    fn clear_top(&self, goroutine: Goroutine);
-    fn frame(&self, key: SpanKey) -> Option<&Frame>;
-    fn open(&self, key: SpanKey, frame: Frame);
-    /// Sets `frame.ended` atomically, and says whether this was the first time.
-    fn close(&self, frame: &Frame) -> bool;
-    fn forget(&self, key: SpanKey);
-}
-
 /// One goroutine's open spans.
 pub struct Stack<'a, M, N> {
     pub memory: &'a M,
     pub notes: &'a N,
     pub goroutine: Goroutine,
+    pub arming: Arming,
 }
 
 impl<'a, M: Memory, N: Notes> Stack<'a, M, N> {
@@ -123,10 +69,13 @@ impl<'a, M: Memory, N: Notes> Stack<'a, M, N> {
     #[inline(always)]
     pub fn current(&self) -> Result<&'a Parent, Miss> {
         let top = self.open_top().ok_or(Miss::NoSpan)?;
-        if top.void.get() || top.muted.get() || top.foreign_starts.get() != 0 {
+        let unwatched =
+            top.needs_every_start && (self.arming == Arming::OFF || top.arming != self.arming);
+        if top.void.get() || top.muted.get() || top.foreign_starts.get() != 0 || unwatched {
             return Err(Miss::Ambiguous);
         }
         top.has_calls.set(true);
+        top.idle_sweeps.set(0);
         Ok(&top.ids)
     }
 
@@ -139,9 +88,10 @@ impl<'a, M: Memory, N: Notes> Stack<'a, M, N> {
         }
     }
 
-    /// `every_start_seen` says whether [`Self::any_start`] is being called for this process.
+    /// Says whether the span needs the probes on every start: unsampled work is expected under any root but a
+    /// server's.
     #[inline(always)]
-    pub fn push(&self, span: &Started, every_start_seen: bool) {
+    pub fn push(&self, span: &Started) -> bool {
         let mut below = SpanKey::NONE;
         let mut sibling = false;
         if let Some(top) = self.open_top() {
@@ -156,33 +106,42 @@ impl<'a, M: Memory, N: Notes> Stack<'a, M, N> {
             // Spans started in a loop are all open while the work for each is done.
             let nested = same_trace && span.parent_id == top.ids.span_id;
             let same_parent = span.parent_id != 0 && span.parent_id == top.parent_id;
-            sibling = !nested && (same_parent || span.name == top.name);
+            let both_continue_traces =
+                !same_trace && span.parent_id != 0 && top.parent_id != 0 && span.kind == top.kind;
+            sibling = !nested && (same_parent || span.site == top.site || both_continue_traces);
         }
-        let needs_every_start = match span.root() {
-            Some(root) => root == Root::Other,
-            None => self
+        let needs_every_start = if span.is_root() {
+            span.kind != SERVER
+        } else {
+            let parent = self
                 .notes
-                .frame(SpanKey::new(span.ids.trace_id, span.parent_id))
-                .is_some_and(|parent| parent.needs_every_start),
+                .frame(SpanKey::new(span.ids.trace_id, span.parent_id));
+            parent.is_some_and(|parent| parent.needs_every_start)
         };
         let frame = Frame {
             ids: span.ids,
             goroutine: self.goroutine,
             below,
             parent_id: span.parent_id,
-            name: span.name,
+            site: span.site,
             ended: Cell::new(0),
             foreign_starts: Cell::new(0),
             void: Cell::new(sibling),
-            muted: Cell::new(needs_every_start && !every_start_seen),
+            muted: Cell::new(false),
             has_calls: Cell::new(false),
-            client: span.kind == CLIENT,
+            kind: span.kind,
+            arming: self.arming,
+            idle_sweeps: Cell::new(0),
             needs_every_start,
-            _padding: 0,
+            _padding: [0; 7],
         };
         let key = frame.key();
-        self.notes.open(key, frame);
-        self.notes.set_top(self.goroutine, key);
+        if self.notes.open(key, frame) {
+            self.notes.set_top(self.goroutine, key);
+        } else {
+            self.notes.clear_top(self.goroutine);
+        }
+        needs_every_start
     }
 
     /// A record-only span has started.
@@ -198,21 +157,23 @@ impl<'a, M: Memory, N: Notes> Stack<'a, M, N> {
     #[inline(always)]
     pub fn round_trip(&self) {
         if let Some(top) = self.open_top()
-            && top.client
+            && top.kind == CLIENT
         {
             top.muted.set(true);
         }
     }
 
     /// An unsampled span has ended. If it did not start above the top span, it was open all along, and some of
-    /// the work may have been for it.
+    /// the work may have been for it. Says whether a sampled span is open.
     #[inline(always)]
-    pub fn end_unsampled(&self) {
-        if let Some(top) = self.open_top()
-            && top.foreign_starts.get() == 0
-        {
+    pub fn end_unsampled(&self) -> bool {
+        let Some(top) = self.open_top() else {
+            return false;
+        };
+        if top.foreign_starts.get() == 0 {
             top.void.set(true);
         }
+        true
     }
 
     /// This goroutine has ended a sampled span, which any goroutine may have started.
@@ -221,6 +182,7 @@ impl<'a, M: Memory, N: Notes> Stack<'a, M, N> {
         let key = SpanKey::new(ids.trace_id, ids.span_id);
         let frame = self.notes.frame(key)?;
         let own = frame.goroutine == self.goroutine;
+        frame.idle_sweeps.set(0);
         if !self.notes.close(frame) {
             return None;
         }
@@ -262,7 +224,7 @@ impl<'a, M: Memory, N: Notes> Stack<'a, M, N> {
     fn open_top(&self) -> Option<&'a Frame> {
         let key = self.notes.top(self.goroutine)?;
         let top = self.notes.frame(key)?;
-        if top.ended.get() == 0 {
+        if top.ended.get() == 0 && top.goroutine == self.goroutine {
             return Some(top);
         }
 
@@ -280,7 +242,12 @@ impl<'a, M: Memory, N: Notes> Stack<'a, M, N> {
                 *next != SpanKey::NONE.0
             });
         let [next, foreign] = state;
-        let Some(top) = self.notes.frame(SpanKey(next)) else {
+        // A sweep may have freed an ended frame under this walk, and another goroutine have reused it.
+        let Some(top) = self
+            .notes
+            .frame(SpanKey(next))
+            .filter(|top| top.goroutine == self.goroutine)
+        else {
             self.notes.clear_top(self.goroutine);
             return None;
         };
@@ -289,12 +256,5 @@ impl<'a, M: Memory, N: Notes> Stack<'a, M, N> {
             top.foreign_starts.set(u16::MAX);
         }
         (top.ended.get() == 0).then_some(top)
-    }
-}
-
-impl Frame {
-    #[inline(always)]
-    fn key(&self) -> SpanKey {
-        SpanKey::new(self.ids.trace_id, self.ids.span_id)
     }
 }

@@ -23,10 +23,11 @@ impl Notes for Tables {
     fn frame(&self, key: SpanKey) -> Option<&Frame> {
         self.frames.borrow().get(&key).copied()
     }
-    fn open(&self, key: SpanKey, frame: Frame) {
+    fn open(&self, key: SpanKey, frame: Frame) -> bool {
         self.frames
             .borrow_mut()
-            .insert(key, Box::leak(frame.into()));
+            .insert(key, Box::leak(frame.into()))
+            .is_none()
     }
     fn close(&self, frame: &Frame) -> bool {
         frame.ended.replace(1) == 0
@@ -44,6 +45,7 @@ impl Tables {
             memory: &self.memory,
             notes: self,
             goroutine: Goroutine(goroutine),
+            arming: Arming(1),
         }
     }
 }
@@ -51,7 +53,7 @@ impl Tables {
 impl TestStack<'_> {
     fn start(&self, span: Started) -> Parent {
         self.any_start();
-        self.push(&span, true);
+        self.push(&span);
         span.ids
     }
 
@@ -60,7 +62,7 @@ impl TestStack<'_> {
     }
 }
 
-/// An internal span with a name of its own.
+/// An internal span started by code of its own.
 fn span(trace: u64, id: u64, parent_id: u64) -> Started {
     let ids = Parent {
         trace_id: [trace, 7],
@@ -70,7 +72,7 @@ fn span(trace: u64, id: u64, parent_id: u64) -> Started {
     Started {
         ids,
         parent_id,
-        name: id,
+        site: id,
         kind: 1,
         remote_parent: false,
     }
@@ -149,13 +151,18 @@ fn open_siblings_get_no_calls() {
     by_parent.start(span(1, 3, 1));
     assert_eq!(by_parent.call(), Err(Miss::Ambiguous));
 
-    let by_name = tables.on(2);
-    by_name.start(span(2, 4, 0));
-    by_name.start(Started {
-        name: 4,
+    let by_site = tables.on(2);
+    by_site.start(span(2, 4, 0));
+    by_site.start(Started {
+        site: 4,
         ..span(3, 5, 0)
     });
-    assert_eq!(by_name.call(), Err(Miss::Ambiguous));
+    assert_eq!(by_site.call(), Err(Miss::Ambiguous));
+
+    let by_kind = tables.on(3);
+    by_kind.start(span(4, 6, 60));
+    by_kind.start(span(5, 7, 70));
+    assert_eq!(by_kind.call(), Err(Miss::Ambiguous));
 }
 
 #[test]
@@ -204,20 +211,50 @@ fn a_round_trip_mutes_a_client_span_alone() {
 }
 
 #[test]
-fn without_the_probe_on_every_start_only_a_server_root_and_its_children_get_calls() {
+fn only_a_server_root_and_its_children_do_without_the_probes_on_every_start() {
     for (kind, expected) in [(2, Ok(2)), (5, Err(Miss::Ambiguous))] {
-        let tables = Tables::default();
-        tables.on(1).push(
-            &Started {
+        for (at_start, at_call) in [(0, 0), (0, 1), (1, 0), (1, 2)] {
+            let tables = Tables::default();
+            let on = |goroutine, arming| Stack {
+                arming: Arming(arming),
+                ..tables.on(goroutine)
+            };
+            on(1, at_start).push(&Started {
                 kind,
                 remote_parent: true,
                 ..span(1, 1, 9)
-            },
-            false,
-        );
-        tables.on(2).push(&span(1, 2, 1), false);
-        assert_eq!(tables.on(2).call(), expected);
+            });
+            on(2, at_start).push(&span(1, 2, 1));
+            assert_eq!(on(2, at_call).call(), expected);
+        }
     }
+}
+
+#[test]
+fn a_sweep_frees_handed_over_spans_and_under_pressure_idle_ones() {
+    let tables = Tables::default();
+    let age = |span: Parent, full| {
+        let frame = tables
+            .frame(SpanKey::new(span.trace_id, span.span_id))
+            .unwrap();
+        frame.age(|key| tables.frame(key).is_some(), full)
+    };
+    let [request, on_top, alone] = [(1, span(1, 1, 0)), (1, span(1, 2, 1)), (2, span(1, 3, 1))]
+        .map(|(on, span)| tables.on(on).start(span));
+    tables.on(3).end(&on_top);
+    tables.on(3).end(&alone);
+    assert_eq!(
+        [age(on_top, true), age(alone, false)],
+        [Staleness::InUse; 2]
+    );
+    assert_eq!(
+        [age(on_top, true), age(alone, false)],
+        [Staleness::InUse, Staleness::Spent]
+    );
+    assert!((0..300).all(|_| age(request, false) == Staleness::InUse));
+    assert_eq!(age(request, true), Staleness::Leaked);
+    assert_eq!(tables.on(1).call(), Ok(1));
+    assert_eq!(age(request, true), Staleness::InUse);
 }
 
 #[test]

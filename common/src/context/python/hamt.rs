@@ -20,6 +20,9 @@ const LEVELS: u32 = 7;
 const SEARCH_STEPS: u32 = 1 << 15;
 /// The most variables that are searched again at each call, until the SDK's is found.
 const SHORT_SEARCH: u64 = 8;
+/// A process that has shown no span after this many searches may have no SDK. From then on a search of N variables
+/// is made at every Nth call, which costs a call about a microsecond.
+const FREE_SEARCHES: u64 = 1024;
 
 enum Child {
     /// Nothing is in this many slots, from this one on.
@@ -58,6 +61,10 @@ impl<M: Memory> Walker<'_, M> {
                 0 if count > SHORT_SEARCH => return Err(Miss::NoSpan),
                 1 => return Err(Miss::TooLarge),
                 _ => {}
+            }
+            route.searches = route.searches.wrapping_add(1);
+            if route.searches > FREE_SEARCHES && !route.searches.is_multiple_of(count) {
+                return Err(Miss::NoSpan);
             }
             let variable = self.search(root).inspect_err(|&miss| {
                 route.searched = identity | u64::from(miss == Miss::TooLarge)

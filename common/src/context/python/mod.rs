@@ -42,12 +42,20 @@ pub struct Route {
     variable_hash: u64,
     /// The last context that was searched for the variable in vain; the low bit is set if it was too large.
     searched: u64,
+    /// How often a search was called for.
+    searches: u64,
     none: u64,
     non_recording_type: u64,
     span_context: Hint,
     end_time: Hint,
     start_time: Hint,
     resource: Hint,
+}
+
+enum ContextEntry {
+    Span(u64),
+    Suppress,
+    Other,
 }
 
 /// The thread's current span.
@@ -57,12 +65,12 @@ pub struct Current {
 }
 
 impl<M: Memory> Walker<'_, M> {
-    /// `born` is the wall-clock time of the process's fork, in nanoseconds.
+    /// `forked` is the wall-clock time of the process's fork, in nanoseconds; 0 if it has exec'd since.
     #[inline(always)]
     pub fn current(
         &self,
         thread_pointer: u64,
-        born: u64,
+        forked: u64,
         route: &mut Route,
     ) -> Result<Current, Miss> {
         let thread_state = self.thread_state(thread_pointer, route)?;
@@ -73,7 +81,7 @@ impl<M: Memory> Walker<'_, M> {
             return Err(Miss::NoSpan);
         }
         let span = self.span_in(self.sdk_context(context, route)?)?;
-        self.open_span(span, born, route)
+        self.open_span(span, forked, route)
     }
 
     /// The interpreter's own thread-local is null while the GIL is released, which is when calls are made. The
@@ -112,40 +120,53 @@ impl<M: Memory> Walker<'_, M> {
         if dict.count > CONTEXT_LIMIT {
             return Err(Miss::TooLarge);
         }
-        let mut span = 0u64;
-        self.memory
-            .repeat(dict.count as u32, &mut span, |span, index| {
-                let Ok(key) = self.key(&dict, index.into()) else {
-                    return true;
-                };
-                let Ok(length @ (SPAN_KEY_LENGTH | SUPPRESS_KEY_LENGTH)) = self.text_length(key)
-                else {
-                    return true;
-                };
-                let Ok(prefix) =
-                    self.text_prefix(key, if length == SPAN_KEY_LENGTH { 13 } else { 16 })
-                else {
-                    return true;
-                };
-                if prefix == const { Prefix::of("suppress_instrumentation") } {
-                    *span = 0;
-                    return false;
-                }
-                if prefix == const { Prefix::of("current-span-") } {
-                    *span = self.value(&dict, index.into()).unwrap_or(0);
+        let mut state = [0u64; 2];
+        self.memory.repeat(
+            dict.count as u32,
+            &mut state,
+            |[span, unreadable], index| {
+                match self.context_entry(&dict, index.into()) {
+                    Ok(ContextEntry::Span(found)) => *span = found,
+                    Ok(ContextEntry::Other) => {}
+                    Ok(ContextEntry::Suppress) => {
+                        *span = 0;
+                        return false;
+                    }
+                    Err(_) => *unreadable = 1,
                 }
                 true
-            });
-        if span == 0 {
-            Err(Miss::NoSpan)
-        } else {
-            Ok(span)
+            },
+        );
+        match state {
+            [_, 1] => Err(Miss::Unreadable),
+            [0, _] => Err(Miss::NoSpan),
+            [span, _] => Ok(span),
         }
+    }
+
+    #[inline(always)]
+    fn context_entry(&self, dict: &Dict, index: u64) -> Result<ContextEntry, Miss> {
+        let key = self.key(dict, index)?;
+        // A key that is no string may end before a string's length would.
+        Ok(match self.text_length(key) {
+            Ok(SPAN_KEY_LENGTH)
+                if self.text_prefix(key, 13)? == const { Prefix::of("current-span-") } =>
+            {
+                ContextEntry::Span(self.value(dict, index)?)
+            }
+            Ok(SUPPRESS_KEY_LENGTH)
+                if self.text_prefix(key, 16)?
+                    == const { Prefix::of("suppress_instrumentation") } =>
+            {
+                ContextEntry::Suppress
+            }
+            _ => ContextEntry::Other,
+        })
     }
 
     /// Accepts a recording SDK span that is sampled, has not ended, and was started by this process.
     #[inline(always)]
-    fn open_span(&self, span: u64, born: u64, route: &mut Route) -> Result<Current, Miss> {
+    fn open_span(&self, span: u64, forked: u64, route: &mut Route) -> Result<Current, Miss> {
         let memory = self.memory;
         let class = self.class(span)?;
         if class == route.non_recording_type {
@@ -157,14 +178,15 @@ impl<M: Memory> Walker<'_, M> {
             const { Name::of("_end_time") },
             &mut route.end_time,
         ) else {
-            if self.class_is(class, const { Name::of("NonRecordingSpan") }) {
-                route.non_recording_type = class;
+            if !self.class_is(class, const { Name::of("NonRecordingSpan") }) {
+                return Err(Miss::UnknownSpan);
             }
+            route.non_recording_type = class;
             return Err(Miss::NoSpan);
         };
         let end_time = memory.word(end_slot, 0)?;
         if end_time != route.none {
-            if !self.class_is(self.class(end_time)?, const { Name::of("NoneType") }) {
+            if !self.is_none(end_time)? {
                 return Err(Miss::NoSpan);
             }
             route.none = end_time;
@@ -185,7 +207,7 @@ impl<M: Memory> Walker<'_, M> {
             const { Name::of("_start_time") },
             &mut route.start_time,
         )?;
-        if self.integer(start_time)?.low < born {
+        if self.integer(start_time)?.low < forked {
             return Err(Miss::Forked);
         }
         let resource = self.field(

@@ -14,6 +14,7 @@ const OB_TYPE: u32 = 8;
 /// `sizeof(PyObject)`: where the length of a text and the size of an integer are, too.
 const OBJECT_HEAD: u32 = 16;
 const TP_NAME: u32 = 24;
+const TP_BASICSIZE: u32 = 32;
 const TP_FLAGS: u32 = 168;
 const TP_DICTOFFSET: u32 = 288;
 const TPFLAGS_UNICODE_SUBCLASS: u64 = 1 << 28;
@@ -75,6 +76,15 @@ impl<M: Memory> Walker<'_, M> {
     #[inline(always)]
     pub fn class(&self, object: u64) -> Result<u64, Miss> {
         self.memory.word(object, OB_TYPE)
+    }
+
+    /// Tells `None` from a number by its size: its class's name is in a page that may not be mapped yet.
+    #[inline(always)]
+    pub(super) fn is_none(&self, none_or_number: u64) -> Result<bool, Miss> {
+        Ok(self
+            .memory
+            .word(self.class(none_or_number)?, TP_BASICSIZE)?
+            == OBJECT_HEAD.into())
     }
 
     /// Whether the class's name starts with `name`.

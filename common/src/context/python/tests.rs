@@ -63,8 +63,9 @@ impl Heap {
     }
 
     fn class(&mut self, name: &str) -> u64 {
+        let size = if name == "NoneType" { 16 } else { 24 };
         let name = self.memory.add(format!("{name:\0<16}").as_bytes());
-        self.memory.add_words(&[1, 0, 0, name])
+        self.memory.add_words(&[1, 0, 0, name, size])
     }
 
     fn dict(&mut self, entries: &[(&str, u64)]) -> u64 {

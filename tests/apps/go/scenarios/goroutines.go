@@ -4,6 +4,8 @@ package main
 
 import (
 	"context"
+	"fmt"
+	"sync"
 
 	"go.opentelemetry.io/otel/trace"
 )
@@ -59,16 +61,76 @@ func consumeBatch(flags trace.TraceFlags) {
 		inSpan(noSpan, "batch", func(batch context.Context) {
 			markOptional(batch)
 			for index := range byte(3) {
-				producer := trace.ContextWithRemoteSpanContext(noSpan, trace.NewSpanContext(trace.SpanContextConfig{
-					TraceID:    trace.TraceID{1, round, index},
-					SpanID:     trace.SpanID{1, round, index},
-					TraceFlags: flags,
-				}))
+				producer := remoteParent(round, index, flags)
 				inSpan(producer, "message", markOptional)
 				markOptional(batch)
 			}
 		})
 	}
+}
+
+func remoteParent(round, index byte, flags trace.TraceFlags) context.Context {
+	return trace.ContextWithRemoteSpanContext(noSpan, trace.NewSpanContext(trace.SpanContextConfig{
+		TraceID:    trace.TraceID{1, round, index},
+		SpanID:     trace.SpanID{1, round, index},
+		TraceFlags: flags,
+		Remote:     true,
+	}))
+}
+
+// A span for each message, named for its topic and ended by defer; the work comes after the loop.
+func topics(arguments) {
+	consume := func(parent func(byte) context.Context) {
+		var messages []context.Context
+		for index := range byte(2) {
+			message, span := tracer.Start(parent(index), fmt.Sprint("topic ", index))
+			defer span.End()
+			messages = append(messages, message)
+		}
+		for _, message := range messages {
+			markOptional(message)
+		}
+	}
+	consume(func(index byte) context.Context { return remoteParent(9, index, trace.FlagsSampled) })
+	consume(func(byte) context.Context { return noSpan })
+}
+
+// A sampled request carries an item with an unsampled context of its own.
+func pushedBatch(arguments) {
+	inSpan(noSpan, "push", func(context.Context) {
+		inSpan(remoteParent(8, 0, 0), "item", markOptional)
+	}, trace.WithSpanKind(trace.SpanKindServer))
+}
+
+// many-open COUNT: that many goroutines have a span open at once.
+func manyOpen(args arguments) {
+	var started, ended sync.WaitGroup
+	started.Add(args.number(0))
+	for range args.number(0) {
+		ended.Go(func() {
+			inSpan(noSpan, "request", func(request context.Context) {
+				started.Done()
+				started.Wait()
+				mark(request, required)
+			})
+		})
+	}
+	ended.Wait()
+}
+
+// many-handed-over COUNT: a slow request lasts while that many short goroutines hand a span over.
+func manyHandedOver(args arguments) {
+	inSpan(noSpan, "slow request", func(request context.Context) {
+		mark(request, required)
+		onNewGoroutine(func() {
+			for range args.number(0) {
+				var span trace.Span
+				onNewGoroutine(func() { _, span = tracer.Start(noSpan, "publish") })
+				span.End()
+			}
+		})
+		mark(request, required)
+	})
 }
 
 // server-spans COUNT: the process looks like one that only ever serves requests.

@@ -2,120 +2,31 @@
 //!
 //! Each probe is on a method's prologue, where RAX holds the receiver and R14 the goroutine.
 
+mod notes;
+
 use aya_ebpf::{
     helpers::generated::bpf_get_attach_cookie,
-    macros::{btf_tracepoint, map, uprobe},
-    maps::LruHashMap,
+    macros::{btf_tracepoint, uprobe},
     programs::{BtfTracePointContext, ProbeContext},
 };
 use bytemuck::Zeroable;
 use kernspan_common::{
     context::{
         Attribution, Miss, Witness,
-        go::{Ending, Frame, Goroutine, Notes, Root, SpanKey, Stack, Walker},
+        go::{Arming, Ending, Stack, Walker},
     },
     process::{Process, ProcessId, Reader},
     record::{Counter, Kind, SpanEnd},
 };
+pub use notes::sweep;
 
+use self::notes::ProcessNotes;
 use crate::{
-    bpf::{self, User},
-    maps::{count, count_miss, current_target},
+    bpf::User,
+    maps::{PROCESSES, READERS, count, count_miss, current_target, entry, put},
     names, process, ring, syscall,
-    task::Task,
+    task::{Task, current_ids},
 };
-
-/// Spans that never end, and processes that exit, leave entries behind: the least recently used go.
-#[map]
-static GO_FRAMES: LruHashMap<[u64; 2], SharedFrame> = LruHashMap::with_max_entries(32_768, 0);
-
-#[map]
-static GO_TOPS: LruHashMap<[u64; 2], SpanKey> = LruHashMap::with_max_entries(16_384, 0);
-
-#[repr(transparent)]
-struct SharedFrame(Frame);
-
-// SAFETY: a frame's cells are used by its own goroutine alone, but for `ended`, which is swapped atomically.
-unsafe impl Sync for SharedFrame {}
-
-struct ProcessNotes {
-    process: ProcessId,
-    open_spans: *mut u64,
-}
-
-impl ProcessNotes {
-    #[inline(always)]
-    fn of(process: &mut Process) -> Self {
-        Self {
-            process: process.facts.id,
-            open_spans: &raw mut process.open_spans,
-        }
-    }
-
-    #[inline(always)]
-    fn key(&self, word: u64) -> [u64; 2] {
-        [self.process.bits(), word]
-    }
-
-    #[inline(always)]
-    fn stack(&self, goroutine: Goroutine) -> Stack<'_, User, Self> {
-        Stack {
-            memory: &User,
-            notes: self,
-            goroutine,
-        }
-    }
-}
-
-impl Notes for ProcessNotes {
-    #[inline(always)]
-    fn top(&self, goroutine: Goroutine) -> Option<SpanKey> {
-        // SAFETY: the value is copied out at once.
-        unsafe { GO_TOPS.get(self.key(goroutine.0)) }.copied()
-    }
-
-    #[inline(always)]
-    fn set_top(&self, goroutine: Goroutine, top: SpanKey) {
-        if GO_TOPS.insert(self.key(goroutine.0), top, 0).is_err() {
-            // The old top must not stand in for the new one.
-            self.clear_top(goroutine);
-            count(Counter::SpanTableFull, 1);
-        }
-    }
-
-    #[inline(always)]
-    fn clear_top(&self, goroutine: Goroutine) {
-        let _ = GO_TOPS.remove(self.key(goroutine.0));
-    }
-
-    #[inline(always)]
-    fn frame(&self, key: SpanKey) -> Option<&Frame> {
-        // SAFETY: only a frame's own goroutine removes it, and one that was just used is the last to be evicted.
-        unsafe { GO_FRAMES.get(self.key(key.0)) }.map(|shared| &shared.0)
-    }
-
-    #[inline(always)]
-    fn open(&self, key: SpanKey, frame: Frame) {
-        match GO_FRAMES.insert(self.key(key.0), SharedFrame(frame), 0) {
-            Ok(()) => _ = bpf::fetch_add(self.open_spans, 1),
-            Err(_) => count(Counter::SpanTableFull, 1),
-        }
-    }
-
-    #[inline(always)]
-    fn close(&self, frame: &Frame) -> bool {
-        let first = bpf::swap(frame.ended.as_ptr(), 1) == 0;
-        if first {
-            bpf::fetch_add(self.open_spans, 1u64.wrapping_neg());
-        }
-        first
-    }
-
-    #[inline(always)]
-    fn forget(&self, key: SpanKey) {
-        let _ = GO_FRAMES.remove(self.key(key.0));
-    }
-}
 
 /// What every probe starts from.
 struct Probe {
@@ -125,19 +36,33 @@ struct Probe {
     notes: ProcessNotes,
     receiver: u64,
     g: u64,
+    frame_pointer: u64,
 }
 
 impl Probe {
-    /// A probe's cookie names the program that it was attached for; it stays on for a moment after an exec.
+    /// A probe's cookie is the number of its set. Probes that were attached ahead of an exec have a reader waiting
+    /// under that number: that one of them fires shows that the process now runs their program.
     #[inline(always)]
     fn new(context: &ProbeContext) -> Result<Self, Miss> {
-        let (process, reader) = current_target().ok_or(Miss::NoSpan)?;
+        let process = entry(&PROCESSES, &current_ids().0).ok_or(Miss::NoSpan)?;
         // SAFETY: a uprobe's context is the thread's registers.
-        let (cookie, registers) =
-            unsafe { (bpf_get_attach_cookie(context.regs.cast()), &*context.regs) };
-        if cookie != process.facts.id.bits() {
-            return Err(Miss::NoSpan);
-        }
+        let (set, registers) = unsafe {
+            (
+                bpf_get_attach_cookie(context.regs.cast()) as u32,
+                &*context.regs,
+            )
+        };
+        let reader = entry(&READERS, &process.facts.id).or_else(|| {
+            put(
+                &READERS,
+                &process.facts.id,
+                entry(&READERS, &ProcessId::of_probes(set))?,
+            );
+            entry(&READERS, &process.facts.id)
+        });
+        let reader = reader
+            .filter(|reader| reader.probes == set)
+            .ok_or(Miss::NoSpan)?;
         let walker = Walker {
             memory: &User,
             layout: &reader.go,
@@ -150,6 +75,7 @@ impl Probe {
             notes,
             receiver: registers.rax,
             g: registers.r14,
+            frame_pointer: registers.rbp,
         })
     }
 
@@ -167,7 +93,18 @@ impl Probe {
 
     #[inline(always)]
     fn stack(&self) -> Result<Stack<'_, User, ProcessNotes>, Miss> {
-        Ok(self.notes.stack(self.walker.goroutine(self.g)?))
+        Ok(self
+            .notes
+            .stack(self.walker.goroutine(self.g)?, self.reader))
+    }
+
+    #[inline(always)]
+    fn end_unsampled(&mut self) -> Result<(), Miss> {
+        if self.stack()?.end_unsampled() && self.process.facts.go.mixes_sampling == 0 {
+            self.process.facts.go.mixes_sampling = 1;
+            process::announce(&self.process.facts);
+        }
+        Ok(())
     }
 }
 
@@ -190,21 +127,18 @@ fn span_started(context: &ProbeContext) -> Result<(), Miss> {
     let stack = probe.stack()?;
     let span = probe
         .walker
-        .started(probe.receiver)
+        .started(probe.receiver, probe.frame_pointer)
         .inspect_err(|_| stack.push_unsampled())?;
-    stack.push(&span, probe.reader.every_start_seen != 0);
+    let needs_every_start = stack.push(&span);
 
     let facts = &mut probe.process.facts;
-    if let Some(root) = span.root() {
-        let seen = if root == Root::Server {
-            &mut facts.server_root
-        } else {
-            &mut facts.other_root
-        };
-        if *seen == 0 {
-            *seen = 1;
+    if needs_every_start {
+        facts.go.other_spans = facts.go.other_spans.wrapping_add(1);
+        if probe.reader.arming == Arming::OFF {
             process::announce(facts);
         }
+    } else if span.is_root() && facts.go.server_root == 0 {
+        facts.go.server_root = 1;
     }
     let resource = span.ids.resource;
     names::ensure_resource_sent(facts, resource, |service| {
@@ -220,17 +154,16 @@ fn go_span_ended(context: ProbeContext) -> u32 {
 
 #[inline(always)]
 fn span_ended(context: &ProbeContext) -> Result<(), Miss> {
-    let probe = Probe::if_spans_open(context)?;
+    let mut probe = Probe::if_spans_open(context)?;
     // `End` may be called on a nil span.
     if probe.receiver == 0 {
         return Ok(());
     }
-    let stack = probe.stack()?;
-    let ids = probe
-        .walker
-        .sampled_ids(probe.receiver)
-        .inspect_err(|_| stack.end_unsampled())?;
-    if let Some(ending) = stack.end(&ids) {
+    let ids = match probe.walker.sampled_ids(probe.receiver) {
+        Err(Miss::NoSpan) => return probe.end_unsampled(),
+        ids => ids?,
+    };
+    if let Some(ending) = probe.stack()?.end(&ids) {
         let record = SpanEnd {
             kind: Kind::SPAN_END,
             confirmed: (ending == Ending::Confirmed).into(),
@@ -255,10 +188,7 @@ fn go_any_start(context: ProbeContext) -> u32 {
 
 #[uprobe]
 fn go_unsampled_ended(context: ProbeContext) -> u32 {
-    counted(
-        Probe::if_spans_open(&context)
-            .and_then(|probe| probe.stack().map(|stack| stack.end_unsampled())),
-    )
+    counted(Probe::if_spans_open(&context).and_then(|mut probe| probe.end_unsampled()))
 }
 
 #[uprobe]
@@ -286,7 +216,7 @@ fn find_parent() -> Result<(), Miss> {
     };
     let goroutine = walker.running_goroutine(Task::current().thread_pointer()?)?;
     let notes = ProcessNotes::of(process);
-    let parent = notes.stack(goroutine).current()?;
+    let parent = notes.stack(goroutine, reader).current()?;
     syscall::set_parent(
         notes.process,
         parent,

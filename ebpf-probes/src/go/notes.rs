@@ -1,0 +1,147 @@
+//! The tables of Go's open spans, and their upkeep.
+
+use core::ffi::c_void;
+
+use aya_ebpf::{bindings::BPF_F_NO_PREALLOC, macros::map, maps::HashMap};
+use kernspan_common::{
+    context::go::{Frame, Goroutine, Notes, SpanKey, Stack, Staleness},
+    process::{Process, ProcessId, Reader},
+    record::Counter,
+};
+
+use crate::{
+    bpf::{self, User},
+    maps::{READERS, count, entry, for_each, put},
+};
+
+const MAX_SPANS: u32 = 65_536;
+
+/// A span's key or a goroutine's id, in one process.
+#[repr(C)]
+struct Key(ProcessId, u64);
+
+#[map]
+static GO_FRAMES: HashMap<Key, SharedFrame> =
+    HashMap::with_max_entries(MAX_SPANS, BPF_F_NO_PREALLOC);
+
+#[map]
+static GO_TOPS: HashMap<Key, SpanKey> = HashMap::with_max_entries(MAX_SPANS, BPF_F_NO_PREALLOC);
+
+/// Not 0 if a table has refused an entry since the last sweep.
+static mut GO_TABLES_FULL: u64 = 0;
+
+#[repr(transparent)]
+struct SharedFrame(Frame);
+
+// SAFETY: a frame's cells are used by its own goroutine alone, but for `ended`, which is swapped atomically, and an
+// age that may be off by one.
+unsafe impl Sync for SharedFrame {}
+
+pub struct ProcessNotes {
+    pub process: ProcessId,
+    open_spans: *mut u64,
+}
+
+impl ProcessNotes {
+    #[inline(always)]
+    pub fn of(process: &mut Process) -> Self {
+        Self {
+            process: process.facts.id,
+            open_spans: &raw mut process.open_spans,
+        }
+    }
+
+    #[inline(always)]
+    pub fn stack(&self, goroutine: Goroutine, reader: &Reader) -> Stack<'_, User, Self> {
+        Stack {
+            memory: &User,
+            notes: self,
+            goroutine,
+            arming: reader.arming,
+        }
+    }
+}
+
+impl Notes for ProcessNotes {
+    #[inline(always)]
+    fn top(&self, goroutine: Goroutine) -> Option<SpanKey> {
+        entry(&GO_TOPS, &Key(self.process, goroutine.0)).copied()
+    }
+
+    #[inline(always)]
+    fn set_top(&self, goroutine: Goroutine, top: SpanKey) {
+        if !put(&GO_TOPS, &Key(self.process, goroutine.0), &top) {
+            // The old top must not stand in for the new one.
+            self.clear_top(goroutine);
+            table_full();
+        }
+    }
+
+    #[inline(always)]
+    fn clear_top(&self, goroutine: Goroutine) {
+        let _ = GO_TOPS.remove(Key(self.process, goroutine.0));
+    }
+
+    #[inline(always)]
+    fn frame(&self, key: SpanKey) -> Option<&Frame> {
+        entry(&GO_FRAMES, &Key(self.process, key.0)).map(|shared| &shared.0)
+    }
+
+    #[inline(always)]
+    fn open(&self, key: SpanKey, frame: Frame) -> bool {
+        let room = put(&GO_FRAMES, &Key(self.process, key.0), &SharedFrame(frame));
+        if room {
+            bpf::fetch_add(self.open_spans, 1);
+        } else {
+            table_full();
+        }
+        room
+    }
+
+    #[inline(always)]
+    fn close(&self, frame: &Frame) -> bool {
+        let first = bpf::swap(frame.ended.as_ptr(), 1) == 0;
+        if first {
+            bpf::fetch_add(self.open_spans, 1u64.wrapping_neg());
+        }
+        first
+    }
+
+    #[inline(always)]
+    fn forget(&self, key: SpanKey) {
+        let _ = GO_FRAMES.remove(Key(self.process, key.0));
+    }
+}
+
+#[inline(always)]
+fn table_full() {
+    bpf::swap(&raw mut GO_TABLES_FULL, 1);
+    count(Counter::SpanTableFull, 1);
+}
+
+/// Removes what no goroutine will: the entries of processes that are gone, and stale frames.
+#[inline(always)]
+pub fn sweep() {
+    extern "C" fn sweep_frame(_map: *mut c_void, key: &Key, frame: &mut SharedFrame) -> u64 {
+        // SAFETY: a word that is written atomically.
+        let full = unsafe { (&raw const GO_TABLES_FULL).read_volatile() } != 0;
+        let staleness = frame.0.age(
+            |below| entry(&GO_FRAMES, &Key(key.0, below.0)).is_some(),
+            full,
+        );
+        if staleness == Staleness::Leaked {
+            count(Counter::SpanTableFull, 1);
+        }
+        if staleness != Staleness::InUse || entry(&READERS, &key.0).is_none() {
+            let goroutine = Key(key.0, frame.0.goroutine.0);
+            if entry(&GO_TOPS, &goroutine).is_some_and(|top| top.0 == key.1) {
+                let _ = GO_TOPS.remove(goroutine);
+            }
+            let _ = GO_FRAMES.remove(key);
+        }
+        0
+    }
+    for_each(&GO_FRAMES, sweep_frame);
+
+    bpf::swap(&raw mut GO_TABLES_FULL, 0);
+}
