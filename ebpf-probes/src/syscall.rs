@@ -193,11 +193,11 @@ pub fn measure(thread: &mut Thread, now: u64, result: u64) {
 
 #[inline(always)]
 fn shape_of(number: u32) -> Shape {
-    let index = bpf::at_most(number.into(), SHAPES as u64 - 1);
-    // SAFETY: the index is within the table.
-    index.map_or(Shape::zeroed(), |index| {
-        setting(unsafe { CALL_SHAPES.get_unchecked(index as usize) })
-    })
+    match bpf::at_most(number.into(), SHAPES as u64 - 1) {
+        // SAFETY: the index is within the table.
+        Some(index) => setting(unsafe { CALL_SHAPES.get_unchecked(index as usize) }),
+        None => Shape::zeroed(),
+    }
 }
 
 #[inline(always)]
