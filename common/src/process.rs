@@ -74,6 +74,8 @@ pub struct Process {
     pub facts: Facts,
     /// Sampled Go spans not yet ended. While there is none, a call needs no walk.
     pub open_spans: u64,
+    /// 1 once its reader is known to be Go's, which spares the calls made outside spans a lookup.
+    pub runs_go: u64,
     pub route: python::Route,
 }
 

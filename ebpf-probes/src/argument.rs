@@ -12,8 +12,9 @@ use kernspan_common::{
 use crate::{
     bpf::{self, User},
     descriptor::File,
-    maps::{Thread, count},
+    maps::count,
     ring::{self, WithTail, Written},
+    thread::Thread,
 };
 
 const AT_FDCWD: i32 = -100;

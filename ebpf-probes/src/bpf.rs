@@ -134,6 +134,13 @@ pub fn now() -> u64 {
     unsafe { helpers::bpf_ktime_get_boot_ns() }
 }
 
+/// Reads a word that other CPUs change.
+#[inline(always)]
+pub fn load(word: *const u64) -> u64 {
+    // SAFETY: the verifier proves that `word` is a map's value.
+    unsafe { word.read_volatile() }
+}
+
 /// Atomically adds, and gives the value before. `core` has no such operation for this target.
 #[inline(always)]
 pub fn fetch_add(word: *mut u64, mut value: u64) -> u64 {

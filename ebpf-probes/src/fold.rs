@@ -10,9 +10,13 @@ use kernspan_common::record::{Call, CallKey, Counter, Kind, SLOW_CALL_NS};
 
 use crate::{
     bpf, go,
-    maps::{FOLDING, THREADS, Thread, count, for_each, setting},
+    maps::{FOLDING, count, for_each, setting},
     ring,
+    thread::{THREADS, Thread},
 };
+
+/// Not 0 if a repeat has been folded since the last sweep, which otherwise has no threads to visit.
+static mut REPEATS_WAIT: u64 = 0;
 
 /// Writes or folds the call that the thread has just finished.
 #[inline(always)]
@@ -40,6 +44,10 @@ pub fn add(thread: &mut Thread) {
         fold.value = fold.value.wrapping_add(call.value);
     }
     bpf::swap(fold_lock, 0);
+    // After the unlock, so that a sweep which found the fold locked or empty comes again.
+    if fold.count != 0 && bpf::load(&raw const REPEATS_WAIT) == 0 {
+        bpf::swap(&raw mut REPEATS_WAIT, 1);
+    }
 }
 
 #[inline(always)]
@@ -57,7 +65,9 @@ fn sweep(_context: RawTracePointContext) {
         flush(thread);
         0
     }
-    for_each(&THREADS, flush_each);
+    if bpf::swap(&raw mut REPEATS_WAIT, 0) != 0 {
+        for_each(&THREADS, flush_each);
+    }
     go::sweep();
     ring::push(&Kind::SWEPT);
 }

@@ -20,6 +20,7 @@ mod ring;
 mod socket;
 mod syscall;
 mod task;
+mod thread;
 
 /// The kernel lends its tracing helpers to GPL-compatible programs only.
 #[unsafe(link_section = "license")]

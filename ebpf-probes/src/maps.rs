@@ -8,13 +8,12 @@ use aya_ebpf::{
     macros::map,
     maps::{HashMap, PerCpuArray, ProgramArray},
 };
-use bytemuck::{Pod, Zeroable};
+
 use kernspan_common::{
-    context::{Miss, Witness},
+    context::Miss,
     kernel_offsets::KernelOffsets,
     process::{MAX_PROCESSES, Process, ProcessId, Reader, Runtime},
-    record::{Call, Counter},
-    shape::Shape,
+    record::Counter,
 };
 
 use crate::bpf;
@@ -50,39 +49,11 @@ pub static PROCESSES: HashMap<u32, Process> =
 pub static READERS: HashMap<ProcessId, Reader> =
     HashMap::with_max_entries(MAX_PROCESSES, BPF_F_NO_PREALLOC);
 
-/// The threads that have made a call under a sampled span, by global thread id.
-#[map]
-pub static THREADS: HashMap<u32, Thread> = HashMap::with_max_entries(16_384, BPF_F_NO_PREALLOC);
-
 #[map]
 pub static ENTER_PROGRAMS: ProgramArray = ProgramArray::with_max_entries(Runtime::SLOTS, 0);
 
 #[map]
 static COUNTERS: PerCpuArray<u64> = PerCpuArray::with_max_entries(Counter::COUNT, 0);
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Thread {
-    /// 1 from the entry of a call that has a parent until its exit.
-    pub in_call: u32,
-    pub shape: Shape,
-    pub arguments: [u64; 8],
-    pub witness: Witness,
-    /// The span under which an event loop last read, until the end of that turn of the loop; else 0.
-    pub callback_span: u64,
-    pub call: Call,
-    /// The key of the last call written, and the totals of the repeats since.
-    pub fold: Call,
-    /// Held while `fold` is in use, as the sweep runs on other CPUs.
-    pub fold_lock: u64,
-}
-
-impl Thread {
-    #[inline(always)]
-    pub fn argument(&self, index: u8) -> u64 {
-        self.arguments[usize::from(index & 7)]
-    }
-}
 
 /// A map's value, to change in place.
 #[inline(always)]

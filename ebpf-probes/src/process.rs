@@ -17,9 +17,10 @@ use kernspan_common::{
 use crate::{
     bpf::{self, Kernel},
     fold,
-    maps::{PROCESSES, READERS, THREADS, count, entry, offset, put, setting},
+    maps::{PROCESSES, READERS, count, entry, offset, put, setting},
     syscall,
     task::{Task, current_ids},
+    thread::{THREADS, Thread},
 };
 
 /// [`Facts`], apart from the calls so that a flood of those cannot crowd them out. The agent also reads
@@ -148,9 +149,7 @@ fn sched_process_exec(context: BtfTracePointContext) -> Result<(), Miss> {
     };
     // The thread that called exec has taken the process's id; the tracepoint gives its old one.
     let old_tid: u32 = context.arg(1);
-    if let Some(thread) = entry(&THREADS, &old_tid)
-        && thread.in_call != 0
-    {
+    if let Some(thread) = Thread::leave_call(old_tid) {
         syscall::measure(thread, bpf::now(), 0);
         fold::add(thread);
     }
@@ -163,6 +162,7 @@ fn sched_process_exec(context: BtfTracePointContext) -> Result<(), Miss> {
         ..process.facts
     };
     process.open_spans = 0;
+    process.runs_go = 0;
     process.route = Zeroable::zeroed();
     announce(&process.facts);
     Ok(())
@@ -201,6 +201,7 @@ fn retire(facts: Facts) {
 
 #[inline(always)]
 fn retire_thread(tid: u32) {
+    Thread::leave_call(tid);
     if let Some(thread) = entry(&THREADS, &tid) {
         fold::flush(thread);
         let _ = THREADS.remove(tid);

@@ -12,9 +12,10 @@ use kernspan_common::{
 
 use crate::{
     bpf::{Kernel, User},
-    maps::{Thread, offset},
+    maps::offset,
     names,
     ring::{self, WithTail},
+    thread::Thread,
 };
 
 const AF_UNIX: u16 = 1;

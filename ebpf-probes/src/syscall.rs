@@ -18,9 +18,10 @@ use crate::{
     bpf::{self, User},
     descriptor::File,
     fold,
-    maps::{ENTER_PROGRAMS, THREADS, Thread, count, current_target, entry, put, setting},
+    maps::{ENTER_PROGRAMS, PROCESSES, READERS, count, entry, setting},
     socket,
     task::{Task, current_ids},
+    thread::{THREADS, Thread},
 };
 
 /// By the call's number.
@@ -33,19 +34,27 @@ const MAP_ANONYMOUS: u64 = 0x20;
 
 #[btf_tracepoint]
 fn sys_enter(context: BtfTracePointContext) {
-    let Some((process, reader)) = current_target() else {
+    let (global_pid, tid) = current_ids();
+    // The kernel may have skipped the program at the last exit.
+    Thread::leave_call(tid);
+    let Some(process) = entry(&PROCESSES, &global_pid)
+        .filter(|process| process.runs_go == 0 || process.open_spans != 0)
+    else {
         return;
     };
-    // The kernel may have skipped the program at the last exit.
-    if let Some(thread) = entry(&THREADS, &current_ids().1) {
-        thread.in_call = 0;
-        if thread.callback_span != 0 && shape_of(context.arg(1)).role == Role::EPOLL_WAIT {
-            thread.callback_span = 0;
+    let Some(reader) = entry(&READERS, &process.facts.id) else {
+        return;
+    };
+    if reader.runtime == Runtime::GO {
+        if process.runs_go == 0 {
+            process.runs_go = 1;
         }
+    } else if shape_of(context.arg(1)).role == Role::EPOLL_WAIT
+        && let Some(thread) = entry(&THREADS, &tid)
+    {
+        thread.callback_span = 0;
     }
-    if reader.runtime != Runtime::GO || process.open_spans != 0 {
-        hand_over(&context, reader.runtime.0);
-    }
+    hand_over(&context, reader.runtime.0);
 }
 
 #[inline(always)]
@@ -62,13 +71,7 @@ pub fn set_parent(
     attribution: Attribution,
     witness: Witness,
 ) -> Option<()> {
-    static BLANK: Thread = bytemuck::zeroed();
-    let tid = current_ids().1;
-    let thread = entry(&THREADS, &tid).or_else(|| {
-        put(&THREADS, &tid, &BLANK);
-        entry(&THREADS, &tid)
-    });
-    let Some(thread) = thread else {
+    let Some(thread) = Thread::get_or_create(current_ids().1) else {
         count(Counter::ThreadTableFull, 1);
         return None;
     };
@@ -89,7 +92,8 @@ pub fn begin(context: &BtfTracePointContext) {
 
 #[btf_tracepoint]
 fn begin_call(context: BtfTracePointContext) -> Result<(), Miss> {
-    let thread = entry(&THREADS, &current_ids().1).ok_or(Miss::NoSpan)?;
+    let tid = current_ids().1;
+    let thread = entry(&THREADS, &tid).ok_or(Miss::NoSpan)?;
     let number = call_number(context.arg(1))?;
     let shape = shape_of(number);
     if shape.role == Role::NO_RETURN {
@@ -135,15 +139,14 @@ fn begin_call(context: BtfTracePointContext) -> Result<(), Miss> {
     if shape.role == Role::EXEC {
         argument::name_path_now(thread);
     }
-    thread.in_call = 1;
+    thread.enter_call(tid);
     thread.call.first = bpf::now();
     Ok(())
 }
 
 #[btf_tracepoint]
 fn sys_exit(context: BtfTracePointContext) {
-    let Some(thread) = entry(&THREADS, &current_ids().1).filter(|thread| thread.in_call != 0)
-    else {
+    let Some(thread) = Thread::leave_call(current_ids().1) else {
         return;
     };
     let result: u64 = context.arg(1);
@@ -175,7 +178,6 @@ fn sys_exit(context: BtfTracePointContext) {
 /// Completes the thread's record of its call.
 #[inline(always)]
 pub fn measure(thread: &mut Thread, now: u64, result: u64) {
-    thread.in_call = 0;
     let call = &mut thread.call;
     let failed = result >= FIRST_ERROR;
     call.kind = Kind::CALL;

@@ -123,8 +123,7 @@ fn table_full() {
 #[inline(always)]
 pub fn sweep() {
     extern "C" fn sweep_frame(_map: *mut c_void, key: &Key, frame: &mut SharedFrame) -> u64 {
-        // SAFETY: a word that is written atomically.
-        let full = unsafe { (&raw const GO_TABLES_FULL).read_volatile() } != 0;
+        let full = bpf::load(&raw const GO_TABLES_FULL) != 0;
         let staleness = frame.0.age(
             |below| entry(&GO_FRAMES, &Key(key.0, below.0)).is_some(),
             full,
@@ -141,7 +140,12 @@ pub fn sweep() {
         }
         0
     }
-    for_each(&GO_FRAMES, sweep_frame);
-
-    bpf::swap(&raw mut GO_TABLES_FULL, 0);
+    static mut SWEEPS: u64 = 0;
+    // Going through the table takes a millisecond even when it is empty.
+    if bpf::fetch_add(&raw mut SWEEPS, 1).is_multiple_of(8)
+        || bpf::load(&raw const GO_TABLES_FULL) != 0
+    {
+        for_each(&GO_FRAMES, sweep_frame);
+        bpf::swap(&raw mut GO_TABLES_FULL, 0);
+    }
 }
