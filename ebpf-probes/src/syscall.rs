@@ -49,6 +49,9 @@ fn sys_enter(context: BtfTracePointContext) {
         if process.runs_go == 0 {
             process.runs_go = 1;
         }
+        if process.open_spans == 0 {
+            return;
+        }
     } else if shape_of(context.arg(1)).role == Role::EPOLL_WAIT
         && let Some(thread) = entry(&THREADS, &tid)
     {

@@ -188,6 +188,12 @@ fn assert_traces_one_span_and_exit(runtime: Runtime, wrap: fn(Program) -> Progra
     let outcome = Outcome::of_command(Agent::spawn(Agent::program_for_command(&[], wrap(command))));
     let resource = &outcome.call("control", "openat").resource;
     assert_eq!(resource.text("service.name"), Some("short-lived"));
+    // A runtime makes calls before its threads are set up; those are no loss.
+    assert!(
+        !outcome.account.line.contains("context_unreadable"),
+        "{:?}",
+        outcome.account
+    );
 }
 
 #[test]
