@@ -19,7 +19,7 @@ pub const SETTLING_SWEEPS: u32 = 2;
 const IDLE_SWEEPS: u32 = 5;
 const WINDOW_SWEEPS: u32 = 25;
 /// Roughly the most memory that held calls take.
-pub const BUDGET: usize = 12 << 20;
+pub const BUDGET: usize = 20 << 20;
 const PARENT_BYTES: usize = 2 * size_of::<(ParentKey, Held)>() + 4 * size_of::<(What, Totals)>();
 
 const NOT_CONFIRMED: Reason = reason(
@@ -40,7 +40,7 @@ const HOLD_FULL: Reason = reason(
 const DETAIL_DROPPED: Reason = reason(
     Class::Lost,
     "detail_dropped",
-    "an open Go span had more calls than can be held, so they were summed without their paths and peers; split it into shorter spans",
+    "an open Go span had more calls than can be held, so they were folded, at worst without their paths and peers; split it into shorter spans",
 );
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -309,21 +309,24 @@ impl Held {
         freed
     }
 
-    /// Sums the calls by name and error alone, and gives the number of spans that this does away with.
+    /// Folds all the calls, and if that is not enough sums them by name and error alone. Gives the number of spans
+    /// that this does away with.
     fn coarsen(&mut self) -> u64 {
-        let all = self.take();
-        let before = all.len();
-        for (what, totals) in all {
-            self.add(
-                What {
-                    subject: Subject::None,
-                    ..what
-                },
-                totals,
-                false,
-            );
+        let spans = |held: &Self| held.folds.len() + held.singles.len();
+        let before = spans(self);
+        for keep_subjects in [true, false] {
+            if keep_subjects || spans(self) > before / 2 {
+                for (what, totals) in self.take() {
+                    let subject = if keep_subjects {
+                        what.subject
+                    } else {
+                        Subject::None
+                    };
+                    self.add(What { subject, ..what }, totals, false);
+                }
+            }
         }
-        (before - self.folds.len() - self.singles.len()) as u64
+        (before - spans(self)) as u64
     }
 }
 

@@ -234,14 +234,21 @@ fn the_calls_of_a_void_or_unended_go_span_are_counted_and_not_sent() {
 }
 
 #[test]
-fn a_go_span_with_too_many_calls_to_hold_keeps_its_totals() {
-    let mut rig = Rig::new(Detail::Calls);
-    (0..4000)
-        .for_each(|index| rig.call_with_path(call(GO, 1), format!("/{index:4000}").as_bytes()));
-    rig.end(1, true);
-    assert!(rig.spans.len() < 2000);
-    assert_eq!(rig.counts().iter().sum::<u32>(), 4000);
-    assert_eq!(rig.missing()[0].0, "detail_dropped");
+fn a_go_span_with_too_many_calls_to_hold_keeps_its_totals_and_if_it_can_its_paths() {
+    for paths in [3, 6000] {
+        let mut rig = Rig::new(Detail::Calls);
+        (0..6000).for_each(|index| {
+            rig.call_with_path(call(GO, 1), format!("/{:4000}", index % paths).as_bytes())
+        });
+        rig.end(1, true);
+        assert!(rig.spans.len() < 2000);
+        assert_eq!(rig.counts().iter().sum::<u32>(), 6000);
+        assert_eq!(rig.missing()[0].0, "detail_dropped");
+        assert_eq!(
+            rig.spans.iter().all(|span| span.subject != Subject::None),
+            paths == 3
+        );
+    }
 }
 
 #[test]
