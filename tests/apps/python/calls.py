@@ -160,6 +160,14 @@ def secrets(secret):
         subprocess.run(["/bin/true", secret], env={"TOKEN": secret}, check=True)
 
 
+def replace_process():
+    with span("exec"):
+        try:
+            os.execv("missing", ["missing"])
+        except FileNotFoundError:
+            os.execv("/bin/true", ["true"])
+
+
 def writes(count):
     descriptor = os.open("writes.log", CREATE)
     with span("writes"):

@@ -36,6 +36,25 @@ fn a_path_is_given_in_full_for_the_argument_and_for_its_descriptor() {
 }
 
 #[test]
+fn exec_has_its_path_whether_it_fails_or_replaces_the_process() {
+    let command = PYTHON.app().args(["calls.replace_process"]);
+    let mut agent = Agent::spawn(Agent::program_for_command(EVERY_CALL, command));
+    let spans = agent.wait().spans;
+    let execs = spans.iter().filter(|span| span.name == "execve");
+    let found: Vec<_> = execs
+        .map(|span| (span.path(), span.text("kernel.errno")))
+        .collect();
+    let missing = agent.process.path("missing");
+    assert_eq!(
+        found,
+        [
+            (missing.to_str(), Some("ENOENT")),
+            (Some("/bin/true"), None)
+        ]
+    );
+}
+
+#[test]
 fn a_path_of_2000_bytes_is_whole() {
     let outcome = trace("calls.paths long");
     let path = outcome.path(&(format!("{}/", "d".repeat(199)).repeat(10) + "long.txt"));
