@@ -160,7 +160,7 @@ def secrets(secret):
         subprocess.run(["/bin/true", secret], env={"TOKEN": secret}, check=True)
 
 
-def replace_process():
+def exec_twice():
     with span("exec"):
         try:
             os.execv("missing", ["missing"])

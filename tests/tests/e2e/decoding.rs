@@ -37,7 +37,7 @@ fn a_path_is_given_in_full_for_the_argument_and_for_its_descriptor() {
 
 #[test]
 fn exec_has_its_path_whether_it_fails_or_replaces_the_process() {
-    let command = PYTHON.app().args(["calls.replace_process"]);
+    let command = PYTHON.app().args(["calls.exec_twice"]);
     let mut agent = Agent::spawn(Agent::program_for_command(EVERY_CALL, command));
     let spans = agent.wait().spans;
     let execs = spans.iter().filter(|span| span.name == "execve");
