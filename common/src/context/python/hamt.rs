@@ -77,6 +77,13 @@ impl<M: Memory> Walker<'_, M> {
             .into();
             route.variable = variable;
         }
+        // Most contexts hold this variable alone.
+        if count == 1 {
+            let [variable, value] = self.memory.at::<[u64; 2]>(root, NODE_PAIRS)?;
+            if variable == route.variable {
+                return Ok(value);
+            }
+        }
         self.look_up(root, route.variable, route.variable_hash)
     }
 
@@ -150,7 +157,8 @@ impl<M: Memory> Walker<'_, M> {
     #[inline(always)]
     fn is_sdk_variable(&self, variable: u64, value: u64) -> bool {
         let name = self.memory.word(variable, VAR_NAME).unwrap_or(0);
-        self.text_is(name, const { Name::of("current_context") }) && self.span_in(value).is_ok()
+        self.text_is(name, const { Name::of("current_context") })
+            && self.span_in(value, &mut 0).is_ok()
     }
 
     /// A node for two variables with one hash is taken for a bitmap node: at worst the variable is not found.

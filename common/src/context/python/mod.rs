@@ -44,6 +44,8 @@ pub struct Route {
     searched: u64,
     /// How often a search was called for.
     searches: u64,
+    /// The string that keys the span in an SDK context.
+    span_key: u64,
     none: u64,
     non_recording_type: u64,
     span_context: Hint,
@@ -53,7 +55,7 @@ pub struct Route {
 }
 
 enum ContextEntry {
-    Span(u64),
+    Span { key: u64, span: u64 },
     Suppress,
     Other,
 }
@@ -80,8 +82,16 @@ impl<M: Memory> Walker<'_, M> {
         if context == 0 {
             return Err(Miss::NoSpan);
         }
-        let span = self.span_in(self.sdk_context(context, route)?)?;
-        self.open_span(span, forked, route)
+        let span = self.span_in(self.sdk_context(context, route)?, &mut route.span_key)?;
+        let class = self.class(span)?;
+        if class == route.non_recording_type {
+            return Err(Miss::NoSpan);
+        }
+        // Checked this late so that unsampled calls do not pay for it.
+        if !self.is_state_of(thread_state, thread_pointer) {
+            return Err(Miss::Unreadable);
+        }
+        self.open_span(span, class, forked, route)
     }
 
     /// The interpreter's own thread-local is null while the GIL is released, which is when calls are made. The
@@ -89,44 +99,61 @@ impl<M: Memory> Walker<'_, M> {
     #[inline(always)]
     fn thread_state(&self, thread_pointer: u64, route: &mut Route) -> Result<u64, Miss> {
         let state_at = |offset: u32| {
-            let state = self
-                .memory
+            self.memory
                 .word(thread_pointer, offset)
                 .ok()
-                .filter(|&state| state != 0)?;
-            (self.memory.word(state, self.layout.thread_state_id) == Ok(thread_pointer))
-                .then_some(state)
+                .filter(|&state| state != 0)
         };
         let mut offset = route.thread_state;
         if offset == 0 {
             self.memory
                 .repeat(THREAD_SPECIFIC_KEYS, &mut offset, |offset, key| {
                     let candidate = THREAD_SPECIFIC + key * THREAD_SPECIFIC_STEP;
-                    let found = state_at(candidate).is_some();
+                    let found = state_at(candidate)
+                        .is_some_and(|state| self.is_state_of(state, thread_pointer));
                     if found {
                         *offset = candidate.into();
                     }
                     !found
                 });
+            if offset == 0 {
+                return Err(Miss::NoSpan);
+            }
             route.thread_state = offset;
         }
         state_at(offset as u32).ok_or(Miss::NoSpan)
     }
 
+    #[inline(always)]
+    fn is_state_of(&self, thread_state: u64, thread_pointer: u64) -> bool {
+        self.memory.word(thread_state, self.layout.thread_state_id) == Ok(thread_pointer)
+    }
+
     /// The span in an SDK context, unless the SDK is doing its own work there.
     #[inline(always)]
-    fn span_in(&self, sdk_context: u64) -> Result<u64, Miss> {
+    fn span_in(&self, sdk_context: u64, span_key: &mut u64) -> Result<u64, Miss> {
         let dict = self.dict(sdk_context)?;
         if dict.count > CONTEXT_LIMIT {
             return Err(Miss::TooLarge);
         }
-        let mut state = [0u64; 2];
+        // Most contexts hold the span alone.
+        if dict.count == 1
+            && let Some([key, span]) = self.first_entry(&dict)
+            && key == *span_key
+            && key != 0
+        {
+            return Ok(span);
+        }
+        let mut state = [0u64; 3];
         self.memory.repeat(
             dict.count as u32,
             &mut state,
-            |[span, unreadable], index| {
+            |[key, span, unreadable], index| {
                 match self.context_entry(&dict, index.into()) {
-                    Ok(ContextEntry::Span(found)) => *span = found,
+                    Ok(ContextEntry::Span {
+                        key: found_key,
+                        span: found,
+                    }) => (*key, *span) = (found_key, found),
                     Ok(ContextEntry::Other) => {}
                     Ok(ContextEntry::Suppress) => {
                         *span = 0;
@@ -138,9 +165,12 @@ impl<M: Memory> Walker<'_, M> {
             },
         );
         match state {
-            [_, 1] => Err(Miss::Unreadable),
-            [0, _] => Err(Miss::NoSpan),
-            [span, _] => Ok(span),
+            [_, _, 1] => Err(Miss::Unreadable),
+            [_, 0, _] => Err(Miss::NoSpan),
+            [key, span, _] => {
+                *span_key = key;
+                Ok(span)
+            }
         }
     }
 
@@ -152,7 +182,10 @@ impl<M: Memory> Walker<'_, M> {
             Ok(SPAN_KEY_LENGTH)
                 if self.text_prefix(key, 13)? == const { Prefix::of("current-span-") } =>
             {
-                ContextEntry::Span(self.value(dict, index)?)
+                ContextEntry::Span {
+                    key,
+                    span: self.value(dict, index)?,
+                }
             }
             Ok(SUPPRESS_KEY_LENGTH)
                 if self.text_prefix(key, 16)?
@@ -166,12 +199,14 @@ impl<M: Memory> Walker<'_, M> {
 
     /// Accepts a recording SDK span that is sampled, has not ended, and was started by this process.
     #[inline(always)]
-    fn open_span(&self, span: u64, forked: u64, route: &mut Route) -> Result<Current, Miss> {
+    fn open_span(
+        &self,
+        span: u64,
+        class: u64,
+        forked: u64,
+        route: &mut Route,
+    ) -> Result<Current, Miss> {
         let memory = self.memory;
-        let class = self.class(span)?;
-        if class == route.non_recording_type {
-            return Err(Miss::NoSpan);
-        }
         let fields = self.instance(span, class)?;
         let Ok(end_slot) = self.slot(
             &fields,

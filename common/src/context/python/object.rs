@@ -210,6 +210,15 @@ impl<M: Memory> Walker<'_, M> {
         self.memory.word(dict.value_slot(index), 0)
     }
 
+    /// The first key and value in one read, if they lie together.
+    #[inline(always)]
+    pub(super) fn first_entry(&self, dict: &Dict) -> Option<[u64; 2]> {
+        self.memory
+            .at(dict.first_key, 0)
+            .ok()
+            .filter(|_| dict.values == 0)
+    }
+
     #[inline(always)]
     pub(super) fn instance(&self, object: u64, class: u64) -> Result<Dict, Miss> {
         let Self { memory, layout } = *self;

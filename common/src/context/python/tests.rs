@@ -30,6 +30,8 @@ struct Scene {
     ended: bool,
     suppressed: bool,
     other_variables: usize,
+    /// No other key in the SDK's context, and no variable of the same name.
+    alone: bool,
 }
 
 const OPEN: Scene = Scene {
@@ -37,6 +39,7 @@ const OPEN: Scene = Scene {
     ended: false,
     suppressed: false,
     other_variables: 0,
+    alone: false,
 };
 
 impl Heap {
@@ -149,11 +152,13 @@ impl Heap {
         );
         let mut entries = vec![("baggage", 1), (span_key.as_str(), self.span(scene))];
         entries.extend(scene.suppressed.then_some((suppress_key.as_str(), 1)));
+        entries.drain(..usize::from(scene.alone));
         let (sdk_context, lookalike) = (self.dict(&entries), self.dict(&[("user", 1)]));
         let mut variables = vec![
             self.variable("current_context", sdk_context),
             self.variable("current_context", lookalike),
         ];
+        variables.truncate(if scene.alone { 1 } else { 2 });
         variables.extend((0..scene.other_variables).map(|_| self.variable("other", 1)));
 
         let root = self.node(&variables, 0);
@@ -207,6 +212,7 @@ fn the_span_is_found_among_any_number_of_variables_with_and_without_a_route() {
         let (heap, thread) = build(
             &Scene {
                 other_variables,
+                alone: seed % 12 < 6,
                 ..OPEN
             },
             seed,
@@ -231,6 +237,7 @@ fn an_unsampled_ended_or_suppressed_span_is_no_parent() {
         },
         Scene {
             suppressed: true,
+            alone: true,
             ..OPEN
         },
     ] {
