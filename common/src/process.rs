@@ -46,7 +46,7 @@ pub struct Facts {
     pub pid: u32,
     /// Its pid in its own namespace.
     pub vpid: u32,
-    /// 1 if it was named, or descends from a process that was; 0 if it is traced for its cgroup alone.
+    /// 0 if it is traced for its cgroup alone, and so only while it stays there; else 1.
     pub by_descent: u8,
     /// 1 from a fork until an exec.
     pub forked: u8,

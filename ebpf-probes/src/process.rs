@@ -38,7 +38,12 @@ static CGROUPS: CgroupArray = CgroupArray::with_max_entries(MAX_CGROUPS, 0);
 #[unsafe(no_mangle)]
 static CGROUP_COUNT: u32 = 0;
 
+/// 1 if every process in the agent's pid namespace is a target.
+#[unsafe(no_mangle)]
+static TRACING_ALL: u32 = 0;
+
 const PF_FORKNOEXEC: u32 = 0x40;
+const PF_KTHREAD: u32 = 0x20_0000;
 
 static mut LAST_SERIAL: u64 = 0;
 
@@ -64,7 +69,9 @@ extern "C" fn adopt(context: &[u64; 2]) -> i32 {
 #[inline(always)]
 fn adopt_if_wanted(task: Task) -> Result<(), Miss> {
     let global_pid: u32 = task.field(offset!(task_tgid))?;
-    if task.field::<u32>(offset!(task_pid))? != global_pid {
+    if task.field::<u32>(offset!(task_pid))? != global_pid
+        || task.field::<u32>(offset!(task_flags))? & PF_KTHREAD != 0
+    {
         return Ok(());
     }
     Task::current().note_as_agent()?;
@@ -142,7 +149,9 @@ fn sched_process_fork(context: BtfTracePointContext) -> Result<(), Miss> {
 #[btf_tracepoint]
 fn sched_process_exec(context: BtfTracePointContext) -> Result<(), Miss> {
     let Some(process) = entry(&PROCESSES, &current_ids().0) else {
-        if in_target_cgroup() {
+        if setting(&TRACING_ALL) != 0 && Task::current().id_for_agent()? != 0 {
+            announce(&add(Task::current(), 1)?.facts);
+        } else if in_target_cgroup() {
             announce(&add(Task::current(), 0)?.facts);
         }
         return Ok(());

@@ -30,6 +30,12 @@ impl Cgroup {
         Self::below(&self.directory)
     }
 
+    pub fn child_named(&self, name: &str) -> Self {
+        let directory = self.directory.join(name);
+        fs::create_dir(&directory).unwrap();
+        Self { directory }
+    }
+
     pub fn path(&self) -> &str {
         self.directory.to_str().unwrap()
     }

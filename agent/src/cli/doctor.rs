@@ -34,6 +34,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
             fold: true,
             ring_bytes: 1 << 20,
             cgroups: 1,
+            all: true,
         });
         checks.push(check(
             "programs",

@@ -25,12 +25,12 @@ struct Cli {
 enum Command {
     /// Trace processes, and send their system calls as child spans to an OTLP backend or a file
     #[command(
-        override_usage = "kernspan run [--pid N]... [--cgroup PATH]... [OPTIONS] [-- COMMAND [ARG]...]"
+        override_usage = "kernspan run [--pid N]... [--cgroup PATH]... [--all] [OPTIONS] [-- COMMAND [ARG]...]"
     )]
     Run(run::Args),
     /// Trace processes, receive their own spans too, and draw whole traces in the terminal
     #[command(
-        override_usage = "kernspan watch [--pid N]... [--cgroup PATH]... [OPTIONS] [-- COMMAND [ARG]...]"
+        override_usage = "kernspan watch [--pid N]... [--cgroup PATH]... [--all] [OPTIONS] [-- COMMAND [ARG]...]"
     )]
     Watch(watch::Args),
     /// Say what this host and a process support, and how to mend the rest

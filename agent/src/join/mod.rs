@@ -13,7 +13,7 @@ use std::{net::SocketAddr, num::NonZeroU32, sync::Arc};
 
 pub use decode::{Record, decode};
 use kernspan_common::{context::Attribution, process::ProcessId, record::Call};
-pub use services::{Naming, names_service};
+pub use services::{Naming, Surroundings, names_service};
 pub use span::{KernelSpan, Resource, Subject};
 
 use self::{
@@ -73,8 +73,7 @@ pub struct Config {
 
 /// What the join must know of processes, and no record says.
 pub enum Notice {
-    /// The attributes to use for any that the SDK's resource lacks.
-    Started(ProcessId, Vec<(String, String)>),
+    Started(ProcessId, Surroundings),
     Ended(ProcessId),
 }
 
@@ -104,7 +103,9 @@ impl Join {
 
     pub fn notice(&mut self, notice: Notice) {
         match notice {
-            Notice::Started(process, attributes) => self.services.set_defaults(process, attributes),
+            Notice::Started(process, surroundings) => {
+                self.services.set_surroundings(process, surroundings)
+            }
             Notice::Ended(process) => self.ended.push((process, hold::SETTLING_SWEEPS as u8 + 1)),
         }
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use kernspan_common::{context::Attribute, process::ProcessId, record};
+use opentelemetry_semantic_conventions::resource::CONTAINER_ID;
 
 use super::{Resource, recent::Recent};
 
@@ -24,9 +25,17 @@ pub struct Naming {
     pub service_name: Option<String>,
 }
 
+/// What the agent finds out about a process by itself.
+#[derive(Clone, Debug, Default)]
+pub struct Surroundings {
+    /// The attributes to use for any that the SDK's resource lacks.
+    pub default_service: Vec<(String, String)>,
+    pub container_id: Option<String>,
+}
+
 pub struct Services {
     naming: Naming,
-    defaults: HashMap<ProcessId, Vec<(String, String)>>,
+    surroundings: HashMap<ProcessId, Surroundings>,
     /// By process and address.
     resources: Recent<(ProcessId, u64), Arc<Resource>, { 1 << 20 }>,
     learned_any: bool,
@@ -36,18 +45,18 @@ impl Services {
     pub fn new(naming: Naming) -> Self {
         Self {
             naming,
-            defaults: HashMap::default(),
+            surroundings: HashMap::default(),
             resources: Recent::default(),
             learned_any: false,
         }
     }
 
-    pub fn set_defaults(&mut self, process: ProcessId, attributes: Vec<(String, String)>) {
-        self.defaults.insert(process, attributes);
+    pub fn set_surroundings(&mut self, process: ProcessId, surroundings: Surroundings) {
+        self.surroundings.insert(process, surroundings);
     }
 
     pub fn forget(&mut self, process: ProcessId) {
-        self.defaults.remove(&process);
+        self.surroundings.remove(&process);
     }
 
     pub fn learn(&mut self, record: &record::Resource) {
@@ -71,38 +80,70 @@ impl Services {
             .iter()
             .filter(|_| !complete)
             .flat_map(|known| &known.attributes);
-        let defaults = self.defaults.get(&record.process).into_iter().flatten();
+        let defaults = self
+            .surroundings
+            .get(&record.process)
+            .into_iter()
+            .flat_map(|around| &around.default_service);
         let defaults = defaults.filter(|(key, _)| !complete || key == "service.name");
         let last = [
             ("service.name", "unknown_service"),
             ("host.name", &self.naming.host_name),
         ];
 
-        let mut attributes: Vec<(String, String)> = given
+        let attributes: Vec<(String, String)> = given
             .chain(read)
             .chain(earlier.chain(defaults).cloned())
             .chain(last.map(|(key, value)| (key.into(), value.into())))
             .collect();
-        // The sort is stable, so the first source of a key wins.
-        attributes.sort_by(|a, b| a.0.cmp(&b.0));
-        attributes.dedup_by(|later, first| later.0 == first.0);
         let resource = Resource {
             attributes,
             pid: record.pid,
             vpid: record.vpid,
         };
-        if known.as_deref() != Some(&resource) {
-            let bytes = resource
-                .attributes
-                .iter()
-                .map(|(key, value)| 64 + key.len() + value.len())
-                .sum();
-            self.resources.insert(key, resource.into(), bytes);
-        }
+        self.remember(key, resource, known);
     }
 
     pub fn resource(&mut self, process: ProcessId, address: u64) -> Option<Arc<Resource>> {
-        self.resources.get((process, address))
+        let known = self.resources.get((process, address))?;
+        // A process's first record can come before the agent has looked at it.
+        let has_container = known.attributes.iter().any(|(key, _)| key == CONTAINER_ID);
+        if has_container || self.container_id(process).is_none() {
+            return Some(known);
+        }
+        Some(self.remember((process, address), Resource::clone(&known), None))
+    }
+
+    /// Adds the container's id, and keeps `known` if nothing has changed: spans are grouped by their `Arc`.
+    fn remember(
+        &mut self,
+        key: (ProcessId, u64),
+        mut resource: Resource,
+        known: Option<Arc<Resource>>,
+    ) -> Arc<Resource> {
+        let attributes = &mut resource.attributes;
+        attributes.extend(
+            self.container_id(key.0)
+                .map(|id| (CONTAINER_ID.into(), id.clone())),
+        );
+        // The sort is stable, so the first source of a key wins.
+        attributes.sort_by(|a, b| a.0.cmp(&b.0));
+        attributes.dedup_by(|later, first| later.0 == first.0);
+        let bytes = attributes
+            .iter()
+            .map(|(key, value)| 64 + key.len() + value.len())
+            .sum();
+        known
+            .filter(|known| **known == resource)
+            .unwrap_or_else(|| {
+                let resource = Arc::new(resource);
+                self.resources.insert(key, Arc::clone(&resource), bytes);
+                resource
+            })
+    }
+
+    fn container_id(&self, process: ProcessId) -> Option<&String> {
+        self.surroundings.get(&process)?.container_id.as_ref()
     }
 
     pub fn learned_any(&self) -> bool {

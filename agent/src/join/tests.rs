@@ -324,9 +324,12 @@ fn the_service_comes_from_the_sdk_and_then_from_the_environment() {
     let defaults = [("service.name", "env"), ("service.version", "9")];
     rig.join.notice(Notice::Started(
         process(),
-        defaults
-            .map(|(key, value)| (key.into(), value.into()))
-            .into(),
+        Surroundings {
+            default_service: defaults
+                .map(|(key, value)| (key.into(), value.into()))
+                .into(),
+            container_id: None,
+        },
     ));
     let mut service = |record: record::Resource| {
         rig.send(&record, b"");
@@ -355,6 +358,24 @@ fn the_service_comes_from_the_sdk_and_then_from_the_environment() {
         service(resource(false, &[])),
         ["service.name=é☃", "service.version=9"]
     );
+}
+
+#[test]
+fn a_container_that_is_learned_after_the_service_is_added_to_it() {
+    let mut rig = Rig::new(Detail::Calls);
+    let surroundings = Surroundings {
+        container_id: Some("c0ffee".into()),
+        ..Surroundings::default()
+    };
+    rig.join.notice(Notice::Started(process(), surroundings));
+    rig.send(&call(PYTHON, 1), b"");
+    rig.send(&resource(true, &[]), b"");
+    rig.send(&call(PYTHON, 1), b"");
+    assert_eq!(
+        rig.spans[0].resource.attributes[0],
+        ("container.id".into(), "c0ffee".into())
+    );
+    assert!(Arc::ptr_eq(&rig.spans[0].resource, &rig.spans[1].resource));
 }
 
 #[test]

@@ -34,6 +34,7 @@ pub struct Settings {
     /// A power of two.
     pub ring_bytes: u32,
     pub cgroups: u32,
+    pub all: bool,
 }
 
 impl Kernel {
@@ -81,6 +82,7 @@ fn create_maps(settings: Settings) -> Result<Ebpf> {
     return_freed_memory();
     let shapes = Plain(shapes::table());
     let fold = u32::from(settings.fold);
+    let all = u32::from(settings.all);
     let wake_bytes = u64::from(settings.ring_bytes / 8);
     EbpfLoader::new()
         .btf(None)
@@ -91,7 +93,7 @@ fn create_maps(settings: Settings) -> Result<Ebpf> {
         .override_global("FOLDING", &fold, true)
         .override_global("WAKE_BYTES", &wake_bytes, true)
         .override_global("CGROUP_COUNT", &settings.cgroups, true)
-        .map_max_entries("RECORDS", settings.ring_bytes)
+        .override_global("TRACING_ALL", &all, true).map_max_entries("RECORDS", settings.ring_bytes)
         .load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/kernspan-probes")))
         .context("cannot create the kernel's maps; that needs CAP_BPF, and room under the cgroup's memory limit")
 }

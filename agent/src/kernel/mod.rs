@@ -191,6 +191,10 @@ impl Kernel {
             .context("the kernel's table of readers is full")
     }
 
+    pub fn has_reader(&self, process: ProcessId) -> bool {
+        self.readers.get(&process.bits(), 0).is_ok()
+    }
+
     pub fn remove_reader(&mut self, process: ProcessId) {
         // The kernel has removed it already if the process has exited.
         let _ = self.readers.remove(&process.bits());

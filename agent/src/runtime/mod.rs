@@ -41,12 +41,14 @@ pub enum Refusal {
 impl Refusal {
     /// Whether it may be otherwise later: the loader maps an interpreter after the exec, and errors pass.
     pub fn may_pass(&self) -> bool {
+        self.is_no_sdk() || matches!(self, Self::Unreadable(_))
+    }
+
+    /// Whether there is simply nothing to trace, as in most processes.
+    pub fn is_no_sdk(&self) -> bool {
         matches!(
             self,
-            Self::NoRuntime
-                | Self::Gone
-                | Self::Unreadable(_)
-                | Self::Go(go::Refusal::NoSdk { .. })
+            Self::NoRuntime | Self::Gone | Self::Go(go::Refusal::NoSdk { .. })
         )
     }
 }

@@ -1,9 +1,13 @@
-//! Which processes to trace: by pid, by cgroup, or by starting a command.
+//! Which processes to trace: by pid, by cgroup, all of them, or by starting a command.
 
 mod cgroup;
 mod command;
+mod container;
 mod process;
 
 pub use cgroup::Cgroup;
 pub use command::{HeldCommand, RunningCommand};
-pub use process::{check_pid, describe, lives, service_from_environment, with_descendants};
+pub use container::container_id;
+pub use process::{
+    all_pids, check_pid, describe, exists, service_from_environment, with_descendants,
+};

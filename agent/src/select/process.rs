@@ -3,10 +3,11 @@
 use std::{
     collections::{HashMap, HashSet},
     ffi::OsStr,
+    fs,
 };
 
 use anyhow::{Context, Result, ensure};
-use nix::unistd::Pid;
+use nix::{errno::Errno, sys::signal::kill, unistd::Pid};
 use percent_encoding::percent_decode_str;
 use procfs::{ProcError, process::Process};
 
@@ -33,11 +34,27 @@ pub fn check_pid(pid: Pid) -> Result<()> {
 }
 
 /// A process whose first thread has exited shows as a zombie while its other threads run.
-pub fn lives(pid: Pid) -> bool {
+fn lives(pid: Pid) -> bool {
     match Process::new(pid.as_raw()).and_then(|process| process.stat()) {
         Ok(stat) => !matches!(stat.state, 'Z' | 'X') || stat.num_threads > 1,
         Err(error) => !matches!(error, ProcError::NotFound(_)),
     }
+}
+
+/// True of a zombie too, and much cheaper than reading `/proc`.
+pub fn exists(pid: Pid) -> bool {
+    kill(pid, None) != Err(Errno::ESRCH)
+}
+
+/// Every process in the agent's pid namespace, but for the agent.
+pub fn all_pids() -> Result<Vec<Pid>> {
+    let entries = fs::read_dir("/proc")
+        .context("cannot list /proc")?
+        .flatten();
+    let pids = entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .map(Pid::from_raw);
+    Ok(pids.filter(|&pid| pid != Pid::this()).collect())
 }
 
 /// `roots` and all that descend from them, but for the agent and its own children.

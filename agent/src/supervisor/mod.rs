@@ -62,6 +62,7 @@ pub async fn trace(options: Options, wiring: Wiring) -> Result<ExitCode> {
         fold: options.detail == Detail::Folded,
         ring_bytes: options.ring_mib << 20,
         cgroups: cgroups.len() as u32,
+        all: options.all,
     })?;
     kernel.follow_processes()?;
 
@@ -79,7 +80,7 @@ pub async fn trace(options: Options, wiring: Wiring) -> Result<ExitCode> {
         Join::new(config, Arc::clone(&wiring.account)),
         wiring.sink,
     )?;
-    let mut targets = Targets::new(kernel, cgroups, options.go_every_span, pump.notices());
+    let mut targets = Targets::new(kernel, cgroups, &options, pump.notices());
 
     // Forked first, so that it keeps the limit on open files that the user gave.
     let held = options

@@ -19,6 +19,10 @@ pub struct Options {
     #[arg(long = "cgroup", value_name = "PATH", group = "target")]
     pub cgroups: Vec<PathBuf>,
 
+    /// Trace every process in the agent's pid namespace that has an SDK, now or later
+    #[arg(long, group = "target")]
+    pub all: bool,
+
     /// How many spans the calls make
     #[arg(long, value_enum, ignore_case = true, default_value_t = Detail::Folded)]
     pub detail: Detail,

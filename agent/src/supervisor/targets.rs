@@ -12,9 +12,9 @@ use bytemuck::Zeroable;
 use kernspan_common::process::{Facts, ProcessId, Reader, Runtime};
 use nix::unistd::Pid;
 
-use super::{go_probes::GoProbes, pump::Notices};
+use super::{Options, go_probes::GoProbes, pump::Notices};
 use crate::{
-    join::Notice,
+    join::{Notice, Surroundings},
     kernel::Kernel,
     runtime::{Found, Inspector, Refusal, python},
     select::{self, Cgroup, HeldCommand},
@@ -25,7 +25,10 @@ const FIRST_RETRY: Duration = Duration::from_millis(2);
 const LAST_RETRY: Duration = Duration::from_secs(4);
 /// How long a new process gets to show an SDK before a warning. Most helpers have exited by then.
 const SDK_GRACE: Duration = Duration::from_secs(2);
-/// A forked process has its parent's reader, or is about to exec.
+/// With `--all`, exec and fork find the processes; a listing this often catches any that they missed. It is also the
+/// longest between looks, as most of a host's processes will never have a runtime.
+const LISTING: Duration = Duration::from_secs(30);
+/// A forked process that has not inherited a reader is most likely about to exec.
 const FORK_DELAY: Duration = Duration::from_millis(50);
 /// The most distinct warnings that are given.
 const WARNING_LIMIT: usize = 256;
@@ -53,16 +56,13 @@ pub struct Targets {
     /// Probes for the programs that the command may exec.
     prepared: Vec<GoProbes>,
     go_every_span: bool,
+    /// With `--all`, when the processes are next listed.
+    next_listing: Option<Instant>,
     warned: HashSet<String>,
 }
 
 impl Targets {
-    pub fn new(
-        kernel: Kernel,
-        cgroups: Vec<Cgroup>,
-        go_every_span: bool,
-        notices: Notices,
-    ) -> Self {
+    pub fn new(kernel: Kernel, cgroups: Vec<Cgroup>, options: &Options, notices: Notices) -> Self {
         Self {
             kernel,
             cgroups,
@@ -70,7 +70,8 @@ impl Targets {
             inspector: Inspector::default(),
             known: HashMap::new(),
             prepared: Vec::new(),
-            go_every_span,
+            go_every_span: options.go_every_span,
+            next_listing: options.all.then(Instant::now),
             warned: HashSet::new(),
         }
     }
@@ -131,6 +132,14 @@ impl Targets {
 
     /// Catches what no event tells of: moves between cgroups, and events that were lost.
     pub fn rescan(&mut self) -> Result<()> {
+        if let Some(next) = self
+            .next_listing
+            .as_mut()
+            .filter(|next| **next <= Instant::now())
+        {
+            *next = Instant::now() + LISTING;
+            self.kernel.adopt(&select::all_pids()?, true)?;
+        }
         let mut members = HashSet::new();
         // Listed first, so that a process born in a cgroup meanwhile is not taken to have left it.
         let before = self.kernel.processes();
@@ -144,7 +153,7 @@ impl Targets {
         members.remove(&Pid::this());
         for facts in before.iter().filter(|facts| facts.pid != 0) {
             let member = members.remove(&pid_of(facts));
-            if !member && (facts.by_descent == 0 || !select::lives(pid_of(facts))) {
+            if !member && (facts.by_descent == 0 || !select::exists(pid_of(facts))) {
                 self.kernel.release(facts);
             }
         }
@@ -174,7 +183,14 @@ impl Targets {
 
     /// Whether nothing is left to trace, nor can come.
     pub fn all_ended(&self) -> bool {
-        self.known.is_empty() && self.cgroups.is_empty() && self.kernel.processes().is_empty()
+        !self.tracing_all()
+            && self.known.is_empty()
+            && self.cgroups.is_empty()
+            && self.kernel.processes().is_empty()
+    }
+
+    fn tracing_all(&self) -> bool {
+        self.next_listing.is_some()
     }
 
     pub fn has_warned(&self) -> bool {
@@ -184,7 +200,6 @@ impl Targets {
     fn update(&mut self, facts: Facts) {
         if facts.gone != 0 {
             self.known.remove(&facts.id);
-
             self.kernel.remove_reader(facts.id);
             return self.notices.send(Notice::Ended(facts.id));
         }
@@ -193,7 +208,7 @@ impl Targets {
             Target {
                 facts,
                 state: State::Unread { retry: FIRST_RETRY },
-                next_look: Some(if facts.forked == 0 {
+                next_look: Some(if facts.forked == 0 || self.kernel.has_reader(facts.id) {
                     now
                 } else {
                     now + FORK_DELAY
@@ -229,7 +244,9 @@ impl Targets {
                     let mut next = now + retry;
                     if now < target.warn_at {
                         next = next.min(target.warn_at);
-                    } else {
+                    } else if !(self.tracing_all()
+                        && error.downcast_ref().is_some_and(Refusal::is_no_sdk))
+                    {
                         self.warn(
                             &facts,
                             &format!("is watched, but not traced yet: {error:#}"),
@@ -237,7 +254,11 @@ impl Targets {
                     }
                     target.next_look = Some(next);
                     State::Unread {
-                        retry: (retry * 2).min(LAST_RETRY),
+                        retry: (retry * 2).min(if self.tracing_all() {
+                            LISTING
+                        } else {
+                            LAST_RETRY
+                        }),
                     }
                 }
                 Err(refusal) => {
@@ -246,7 +267,9 @@ impl Targets {
                 }
             };
         }
-        if let State::Python(interpreter) = &target.state {
+        if let State::Python(interpreter) = &target.state
+            && !self.tracing_all()
+        {
             if now < target.warn_at {
                 target.next_look = Some(target.warn_at);
             } else if let Err(refusal) = interpreter.sdk_version() {
@@ -261,7 +284,10 @@ impl Targets {
     fn start_reading(&mut self, found: Found, pid: NonZeroU32, facts: &Facts) -> Result<State> {
         self.notices.send(Notice::Started(
             facts.id,
-            select::service_from_environment(pid_of(facts)),
+            Surroundings {
+                default_service: select::service_from_environment(pid_of(facts)),
+                container_id: select::container_id(pid_of(facts)),
+            },
         ));
         let state = match found {
             Found::Go(program) => {

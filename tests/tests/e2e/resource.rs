@@ -1,6 +1,6 @@
 //! Spans bear the application's own identity, so that a backend shows one service.
 
-use kernspan_tests::{Runtime, Traced};
+use kernspan_tests::{Agent, Cgroup, Process, Runtime, Traced};
 
 use crate::{GO, PYTHON};
 
@@ -82,4 +82,25 @@ fn two_go_providers_in_one_process_keep_their_services() {
 #[test]
 fn two_python_providers_in_one_process_keep_their_services() {
     assert_own_services(PYTHON, "calls.two_providers");
+}
+
+#[test]
+fn a_process_in_a_containers_cgroup_has_its_id() {
+    let id = "0123456789abcdef".repeat(4);
+    let pod = Cgroup::create();
+    let container = pod.child_named(&format!("cri-containerd-{id}.scope"));
+    for runtime in [GO, PYTHON] {
+        let mut app = Process::start(runtime.app());
+        container.add(&app);
+        let agent = Agent::attach(&app, &[]);
+        app.run(runtime.control());
+        let outcome = Traced { agent, app }.finish();
+        assert_eq!(
+            outcome
+                .call("control", "openat")
+                .resource
+                .text("container.id"),
+            Some(&*id)
+        );
+    }
 }

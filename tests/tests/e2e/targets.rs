@@ -3,7 +3,10 @@
 use std::fs;
 
 use kernspan_tests::{Agent, Cgroup, Journal, Outcome, Process, Program, Runtime, Traced};
-use nix::sys::signal::Signal;
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 
 use crate::{GO, PYTHON};
 
@@ -260,4 +263,59 @@ fn a_target_in_a_nested_pid_namespace_has_both_of_its_pids() {
     let resource = &outcome.call("control", "openat").resource;
     assert_eq!(resource.number("process.pid"), Some(pid));
     assert_eq!(resource.number("process.vpid"), Some(1));
+}
+
+#[test]
+fn all_takes_the_present_and_later_processes_of_its_pid_namespace_and_no_other() {
+    for runtime in [GO, PYTHON] {
+        // The shell that keeps the namespace alive has no SDK, and deserves no warning.
+        let keeper = Process::start(in_new_pid_namespace(Program::shell(
+            "echo ready; read line",
+        )));
+        let namespace = format!("--pid=/proc/{}/ns/pid_for_children", keeper.pid());
+        let inside = |program| {
+            let entered = Program::new("nsenter").args([&namespace, "unshare", "--mount-proc"]);
+            entered.wrapping(program)
+        };
+        let mut present = Process::start(inside(runtime.app()));
+        let mut agent = Agent::start(inside(Agent::program(&["--all"])));
+        let mut outsider = Process::start(runtime.app());
+        let mut later = Process::start(inside(runtime.app()));
+        agent.wait_until_tracing(&mut later, runtime);
+        for app in [&mut present, &mut outsider, &mut later] {
+            app.run(runtime.control());
+            app.finish().assert_success();
+        }
+        let children = format!("/proc/{0}/task/{0}/children", agent.process.pid());
+        let pid = fs::read_to_string(children)
+            .unwrap()
+            .trim()
+            .parse()
+            .unwrap();
+        kill(Pid::from_raw(pid), Signal::SIGTERM).unwrap();
+
+        let report = agent.wait();
+        report.exit.assert_success();
+        let has_spans = |app: &Process| {
+            let journal = Journal::of(app);
+            let control = journal
+                .spans
+                .iter()
+                .find(|span| span.name == "control")
+                .unwrap();
+            report
+                .spans
+                .iter()
+                .any(|span| span.trace_id == control.trace)
+        };
+        assert_eq!(
+            [&present, &outsider, &later].map(has_spans),
+            [true, false, true]
+        );
+        assert!(
+            !agent.process.stderr().contains("warning"),
+            "{}",
+            agent.process.stderr()
+        );
+    }
 }
