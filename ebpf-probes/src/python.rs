@@ -7,12 +7,7 @@ use aya_ebpf::{
 };
 use kernspan_common::context::{Attribution, Miss, python::Walker};
 
-use crate::{
-    bpf::User,
-    maps::{count_miss, current_target},
-    names, syscall,
-    task::Task,
-};
+use crate::{bpf::User, maps::current_target, names, syscall, task::Task};
 
 /// The wall clock less the boot clock, which the agent keeps current.
 #[map]
@@ -20,10 +15,7 @@ static WALL_OFFSET: Array<u64> = Array::with_max_entries(1, 0);
 
 #[btf_tracepoint]
 fn python_enter(context: BtfTracePointContext) {
-    match find_parent() {
-        Ok(()) => syscall::begin(&context),
-        Err(miss) => count_miss(miss),
-    }
+    syscall::begin(&context, find_parent());
 }
 
 #[inline(always)]
@@ -33,10 +25,11 @@ fn find_parent() -> Result<(), Miss> {
         memory: &User,
         layout: &reader.python,
     };
-    let wall_offset = *WALL_OFFSET.get(0).ok_or(Miss::NoSpan)?;
+
     let forked = if process.facts.forked == 0 {
         0
     } else {
+        let wall_offset = *WALL_OFFSET.get(0).ok_or(Miss::NoSpan)?;
         process.facts.born.wrapping_add(wall_offset)
     };
     let current = walker.current(
@@ -49,8 +42,7 @@ fn find_parent() -> Result<(), Miss> {
         &current.parent,
         Attribution::Context,
         current.witness,
-    )
-    .ok_or(Miss::NoSpan)?;
+    )?;
     let resource = current.parent.resource;
     names::ensure_resource_sent(&process.facts, resource, |service| {
         walker.service(resource, service)

@@ -18,7 +18,7 @@ use crate::{
     bpf::{self, User},
     descriptor::File,
     fold,
-    maps::{ENTER_PROGRAMS, PROCESSES, READERS, count, entry, setting},
+    maps::{ENTER_PROGRAMS, PROCESSES, READERS, count, count_miss, entry, setting},
     socket,
     task::{Task, current_ids},
     thread::{THREADS, Thread},
@@ -61,7 +61,7 @@ fn sys_enter(context: BtfTracePointContext) {
 }
 
 #[inline(always)]
-pub fn hand_over(context: &BtfTracePointContext, slot: u32) {
+fn hand_over(context: &BtfTracePointContext, slot: u32) {
     // SAFETY: the caller holds no reference that the kernel would have to release.
     unsafe { ENTER_PROGRAMS.tail_call(context, slot) };
 }
@@ -73,10 +73,10 @@ pub fn set_parent(
     parent: &Parent,
     attribution: Attribution,
     witness: Witness,
-) -> Option<()> {
+) -> Result<(), Miss> {
     let Some(thread) = Thread::get_or_create(current_ids().1) else {
         count(Counter::ThreadTableFull, 1);
-        return None;
+        return Err(Miss::NoSpan);
     };
     if thread.call.key.process != process {
         thread.call.tid = Task::current().id_for_agent().unwrap_or(0);
@@ -85,12 +85,16 @@ pub fn set_parent(
     thread.call.key.parent = *parent;
     thread.call.key.attribution = attribution as u8;
     thread.witness = witness;
-    Some(())
+    Ok(())
 }
 
+/// Ends a runtime's program: goes on to `begin_call` if it has set a parent, else counts why not.
 #[inline(always)]
-pub fn begin(context: &BtfTracePointContext) {
-    hand_over(context, BEGIN_CALL_SLOT);
+pub fn begin(context: &BtfTracePointContext, found: Result<(), Miss>) {
+    match found {
+        Ok(()) => hand_over(context, BEGIN_CALL_SLOT),
+        Err(miss) => count_miss(miss),
+    }
 }
 
 #[btf_tracepoint]

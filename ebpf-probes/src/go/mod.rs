@@ -201,10 +201,7 @@ fn go_round_trip(context: ProbeContext) -> u32 {
 
 #[btf_tracepoint]
 fn go_enter(context: BtfTracePointContext) {
-    match find_parent() {
-        Ok(()) => syscall::begin(&context),
-        Err(miss) => count_miss(miss),
-    }
+    syscall::begin(&context, find_parent());
 }
 
 #[inline(always)]
@@ -223,5 +220,4 @@ fn find_parent() -> Result<(), Miss> {
         Attribution::Goroutine,
         Witness::zeroed(),
     )
-    .ok_or(Miss::NoSpan)
 }
