@@ -109,20 +109,19 @@ impl Inspector {
     pub fn process(&mut self, pid: Pid) -> Result<Found, Refusal> {
         let process = Process::new(pid.as_raw())?;
         let file = process.open_relative("exe")?;
-        let contents = self.contents(&file)?;
+        let (identity, contents) = self.contents(&file)?;
         if let Contents::Go(binary) = contents {
             return Ok(Found::Go(GoProgram {
                 binary,
-                identity: FileIdentity::of(&file)?,
+                identity,
                 file,
             }));
         }
         let maps = process.maps()?.0;
         if let Contents::Python(binary) = contents {
-            let inode = file.metadata()?.ino();
             let mapping = maps
                 .iter()
-                .find(|map| map.inode == inode)
+                .find(|map| map.inode == identity.inode)
                 .ok_or(Refusal::Gone)?;
             return Ok(Found::Python(binary.loaded(pid, mapping, &maps)?));
         }
@@ -136,7 +135,7 @@ impl Inspector {
             let Ok(library) = process.open_relative(format!("map_files/{start:x}-{end:x}")) else {
                 continue;
             };
-            if let Contents::Python(binary) = self.contents(&library)? {
+            if let (_, Contents::Python(binary)) = self.contents(&library)? {
                 return Ok(Found::Python(binary.loaded(pid, mapping, &maps)?));
             }
         }
@@ -146,22 +145,22 @@ impl Inspector {
     /// For a program that has yet to start.
     pub fn go_program(&mut self, file: File) -> Option<GoProgram> {
         match self.contents(&file) {
-            Ok(Contents::Go(binary)) => Some(GoProgram {
+            Ok((identity, Contents::Go(binary))) => Some(GoProgram {
                 binary,
-                identity: FileIdentity::of(&file).ok()?,
+                identity,
                 file,
             }),
             _ => None,
         }
     }
 
-    fn contents(&mut self, file: &File) -> Result<Contents, Refusal> {
+    fn contents(&mut self, file: &File) -> Result<(FileIdentity, Contents), Refusal> {
         if self.files.len() >= CACHED_FILES {
             self.files.clear();
         }
         let identity = FileIdentity::of(file)?;
         if let Some(known) = self.files.get(&identity) {
-            return known.clone();
+            return Ok((identity, known.clone()?));
         }
         let contents = match go::inspect(file) {
             Ok(Some(binary)) => Ok(Contents::Go(binary.into())),
@@ -172,7 +171,7 @@ impl Inspector {
             Err(refusal) => Err(refusal.into()),
         };
         self.files.insert(identity, contents.clone());
-        contents
+        Ok((identity, contents?))
     }
 }
 

@@ -241,25 +241,7 @@ impl Targets {
             target.state = match found.and_then(|found| self.start_reading(found, pid, &facts)) {
                 Ok(state) => state,
                 Err(error) if error.downcast_ref().is_none_or(Refusal::may_pass) => {
-                    let mut next = now + retry;
-                    if now < target.warn_at {
-                        next = next.min(target.warn_at);
-                    } else if !(self.tracing_all()
-                        && error.downcast_ref().is_some_and(Refusal::is_no_sdk))
-                    {
-                        self.warn(
-                            &facts,
-                            &format!("is watched, but not traced yet: {error:#}"),
-                        );
-                    }
-                    target.next_look = Some(next);
-                    State::Unread {
-                        retry: (retry * 2).min(if self.tracing_all() {
-                            LISTING
-                        } else {
-                            LAST_RETRY
-                        }),
-                    }
+                    self.retry_later(target, retry, now, &error)
                 }
                 Err(refusal) => {
                     self.warn(&facts, &format!("cannot be traced: {refusal}"));
@@ -278,6 +260,32 @@ impl Targets {
                     &format!("is watched, but not traced yet: {refusal}"),
                 );
             }
+        }
+    }
+
+    /// Sets the next look at a process that cannot be read yet, and warns once its grace is over.
+    fn retry_later(
+        &mut self,
+        target: &mut Target,
+        retry: Duration,
+        now: Instant,
+        error: &anyhow::Error,
+    ) -> State {
+        let all = self.tracing_all();
+        let expected = all && error.downcast_ref().is_some_and(Refusal::is_no_sdk);
+        let mut next = now + retry;
+        if now < target.warn_at {
+            next = next.min(target.warn_at);
+        } else if !expected {
+            self.warn(
+                &target.facts,
+                &format!("is watched, but not traced yet: {error:#}"),
+            );
+        }
+        target.next_look = Some(next);
+        let longest = if all { LISTING } else { LAST_RETRY };
+        State::Unread {
+            retry: (retry * 2).min(longest),
         }
     }
 
