@@ -1,16 +1,16 @@
 //! Finds out which runtime a process runs, and how to read its spans. Each file is inspected once.
 
+mod cache;
 pub mod go;
 mod memory;
 pub mod python;
 
-use std::{collections::HashMap, fs::File, io, os::unix::fs::MetadataExt, sync::Arc};
+use std::{fs::File, io, os::unix::fs::MetadataExt, sync::Arc};
 
 use nix::unistd::Pid;
 use procfs::process::{MMapPath, MemoryMap, Process};
 
-/// The most files whose contents are remembered.
-const CACHED_FILES: usize = 1024;
+use self::cache::Cache;
 
 pub enum Found {
     Go(GoProgram),
@@ -36,12 +36,14 @@ pub enum Refusal {
     Gone,
     #[error("it cannot be inspected: {0}; run kernspan as root")]
     Unreadable(String),
+    #[error("its executable has yet to be read; check the file system that holds it")]
+    Busy,
 }
 
 impl Refusal {
     /// Whether it may be otherwise later: the loader maps an interpreter after the exec, and errors pass.
     pub fn may_pass(&self) -> bool {
-        self.is_no_sdk() || matches!(self, Self::Unreadable(_))
+        self.is_no_sdk() || matches!(self, Self::Unreadable(_) | Self::Busy)
     }
 
     /// Whether there is simply nothing to trace, as in most processes.
@@ -102,11 +104,11 @@ enum Contents {
 
 #[derive(Default)]
 pub struct Inspector {
-    files: HashMap<FileIdentity, Result<Contents, Refusal>>,
+    files: Cache<Contents>,
 }
 
 impl Inspector {
-    pub fn process(&mut self, pid: Pid) -> Result<Found, Refusal> {
+    pub fn process(&self, pid: Pid) -> Result<Found, Refusal> {
         let process = Process::new(pid.as_raw())?;
         let file = process.open_relative("exe")?;
         let (identity, contents) = self.contents(&file)?;
@@ -143,7 +145,7 @@ impl Inspector {
     }
 
     /// For a program that has yet to start.
-    pub fn go_program(&mut self, file: File) -> Option<GoProgram> {
+    pub fn go_program(&self, file: File) -> Option<GoProgram> {
         match self.contents(&file) {
             Ok((identity, Contents::Go(binary))) => Some(GoProgram {
                 binary,
@@ -154,23 +156,18 @@ impl Inspector {
         }
     }
 
-    fn contents(&mut self, file: &File) -> Result<(FileIdentity, Contents), Refusal> {
-        if self.files.len() >= CACHED_FILES {
-            self.files.clear();
-        }
+    fn contents(&self, file: &File) -> Result<(FileIdentity, Contents), Refusal> {
         let identity = FileIdentity::of(file)?;
-        if let Some(known) = self.files.get(&identity) {
-            return Ok((identity, known.clone()?));
-        }
-        let contents = match go::inspect(file) {
-            Ok(Some(binary)) => Ok(Contents::Go(binary.into())),
-            Ok(None) => python::inspect(file)
-                .map(|binary| binary.map_or(Contents::Other, Contents::Python))
-                .map_err(Refusal::from),
-            Err(go::Refusal::Unreadable { cause }) => return Err(Refusal::Unreadable(cause)),
-            Err(refusal) => Err(refusal.into()),
-        };
-        self.files.insert(identity, contents.clone());
+        let contents = self
+            .files
+            .get_or_read(identity, || match go::inspect(file) {
+                Ok(Some(binary)) => Ok(Contents::Go(binary.into())),
+                Ok(None) => python::inspect(file)
+                    .map(|binary| binary.map_or(Contents::Other, Contents::Python))
+                    .map_err(Refusal::from),
+                Err(go::Refusal::Unreadable { cause }) => Err(Refusal::Unreadable(cause)),
+                Err(refusal) => Err(refusal.into()),
+            });
         Ok((identity, contents?))
     }
 }
