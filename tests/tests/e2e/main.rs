@@ -9,6 +9,7 @@ mod folding;
 mod go_patterns;
 mod guest;
 mod harm;
+mod musl;
 mod oracle;
 mod python_patterns;
 mod resource;

@@ -23,7 +23,7 @@ struct GoVariant {
 
 const STRIP: &str = "-ldflags=-s -w";
 
-const GO_VARIANTS: [GoVariant; 6] = [
+const GO_VARIANTS: [GoVariant; 8] = [
     GoVariant {
         name: "plain",
         flags: &[],
@@ -45,6 +45,19 @@ const GO_VARIANTS: [GoVariant; 6] = [
         variables: &[("CGO_ENABLED", "1")],
     },
     GoVariant {
+        name: "musl",
+        flags: &["-tags=cgo_app", "-ldflags=-s -w -linkmode=external"],
+        variables: &[("CGO_ENABLED", "1"), ("CC", "musl-gcc")],
+    },
+    GoVariant {
+        name: "musl-static",
+        flags: &[
+            "-tags=cgo_app",
+            "-ldflags=-s -w -linkmode=external -extldflags=-static",
+        ],
+        variables: &[("CGO_ENABLED", "1"), ("CC", "musl-gcc")],
+    },
+    GoVariant {
         name: "old-sdk",
         flags: &["-modfile=old-sdk.mod"],
         variables: &[],
@@ -63,11 +76,12 @@ pub fn pythons(host: &Host) -> Result<()> {
     for release in UNSUPPORTED_PYTHONS {
         python::cpython(host, release, &[])?;
     }
-    Ok(())
+    super::musl::cpython(host)
 }
 
 /// Runs every time: Go itself knows what is up to date.
 pub fn go_applications(host: &Host) -> Result<()> {
+    host.apt_install(&["musl-tools"])?;
     let go = Go::find(host)?;
     let folder = host.cache.root().join("go");
     eprintln!("xtask: building Go applications in {}", folder.display());

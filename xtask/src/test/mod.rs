@@ -1,6 +1,7 @@
 //! `cargo xtask test`.
 
 pub mod fixtures;
+mod musl;
 
 use std::path::Path;
 

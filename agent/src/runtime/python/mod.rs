@@ -5,7 +5,7 @@ mod sdk;
 
 use std::{fs::File, os::unix::fs::FileExt};
 
-use kernspan_common::context::python::Layout;
+use kernspan_common::context::python::{Layout, Libc};
 use nix::unistd::Pid;
 use object::{
     Endianness::Little,
@@ -27,8 +27,6 @@ pub enum Refusal {
     Unknown(u8, u8),
     #[error("free-threaded CPython is not supported; use a build with the GIL")]
     FreeThreaded,
-    #[error("CPython on musl is not supported; use a build for glibc")]
-    Musl,
     #[error("this CPython has not imported the OpenTelemetry SDK (opentelemetry.sdk.trace)")]
     NoSdk,
     #[error(
@@ -161,15 +159,23 @@ impl Binary {
         first: &MemoryMap,
         maps: &[MemoryMap],
     ) -> Result<Interpreter, Refusal> {
-        if maps.iter().any(|map| super::is_named(map, "ld-musl")) {
-            return Err(Refusal::Musl);
+        let mut release = self.release;
+        if maps.iter().any(is_musl) {
+            release.layout.libc = Libc::MUSL;
         }
         Ok(Interpreter {
             pid,
-            release: self.release,
+            release,
             runtime: first.address.0.wrapping_add(self.runtime),
         })
     }
+}
+
+/// musl's loader is its C library too, so the kernel has mapped it by the end of the exec. Alpine names the file
+/// after the one and musl's own makefile after the other; glibc's `libc.so` is a linker script, and never mapped.
+fn is_musl(mapping: &MemoryMap) -> bool {
+    super::is_named(mapping, "ld-musl")
+        || super::is_named(mapping, "libc.so") && !super::is_named(mapping, "libc.so.")
 }
 
 impl Interpreter {

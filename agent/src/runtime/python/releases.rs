@@ -1,7 +1,7 @@
 //! The layout of each release of CPython, from `offsetof` and `sizeof` on its headers. None of these figures has
 //! changed within a minor release; the end-to-end tests run every one.
 
-use kernspan_common::context::python::{Instances, Layout};
+use kernspan_common::context::python::{Instances, Layout, Libc};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Release {
@@ -22,6 +22,7 @@ const V3_9: Layout = Layout {
     logarithmic_dicts: 0,
     tagged_integers: 0,
     instances: Instances::DICT_AT_OFFSET,
+    libc: Libc::GLIBC,
 };
 const V3_10: Layout = Layout {
     class_keys: 872,

@@ -21,6 +21,18 @@ pub struct Layout {
     /// 1 if an integer's size shares a word with its sign (from 3.12).
     pub tagged_integers: u32,
     pub instances: Instances,
+    /// This is the process's, and no matter of the release.
+    pub libc: Libc,
+}
+
+/// The C library, which keeps each thread's thread-specific values.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Libc(u32);
+
+impl Libc {
+    pub const GLIBC: Self = Self(0);
+    pub const MUSL: Self = Self(1);
 }
 
 /// Where an instance of an ordinary class keeps its attributes.

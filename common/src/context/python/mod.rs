@@ -10,19 +10,15 @@ mod layout;
 mod object;
 #[cfg(test)]
 mod tests;
+mod thread;
 
 use bytemuck::{Pod, Zeroable};
-pub use layout::{Instances, Layout};
+pub use layout::{Instances, Layout, Libc};
 pub use object::{Dict, Walker};
 
 use self::object::{Hint, Name};
 use super::{Miss, Parent, SAMPLED, Service, Witness};
 use crate::memory::{Memory, Prefix};
-
-/// glibc's `struct pthread` on x86-64: `specific_1stblock[0].data`, the step between keys, and their number.
-const THREAD_SPECIFIC: u32 = 0x318;
-const THREAD_SPECIFIC_STEP: u32 = 16;
-const THREAD_SPECIFIC_KEYS: u32 = 32;
 
 /// The SDK's context keys are a name, a hyphen and a UUID.
 const UUID_SUFFIX: usize = 37;
@@ -36,8 +32,8 @@ const CONTEXT_LIMIT: u64 = 256;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Route {
-    /// From the thread pointer to the thread-specific value that holds the thread state.
-    thread_state: u64,
+    /// Which thread-specific value holds the thread state.
+    thread_state: thread::Place,
     variable: u64,
     variable_hash: u64,
     /// The last context that was searched for the variable in vain; the low bit is set if it was too large.
@@ -92,41 +88,6 @@ impl<M: Memory> Walker<'_, M> {
             return Err(Miss::Unreadable);
         }
         self.open_span(span, class, forked, route)
-    }
-
-    /// The interpreter's own thread-local is null while the GIL is released, which is when calls are made. The
-    /// thread-specific value stays; it is the one that points to a state with this thread's id.
-    #[inline(always)]
-    fn thread_state(&self, thread_pointer: u64, route: &mut Route) -> Result<u64, Miss> {
-        let state_at = |offset: u32| {
-            self.memory
-                .word(thread_pointer, offset)
-                .ok()
-                .filter(|&state| state != 0)
-        };
-        let mut offset = route.thread_state;
-        if offset == 0 {
-            self.memory
-                .repeat(THREAD_SPECIFIC_KEYS, &mut offset, |offset, key| {
-                    let candidate = THREAD_SPECIFIC + key * THREAD_SPECIFIC_STEP;
-                    let found = state_at(candidate)
-                        .is_some_and(|state| self.is_state_of(state, thread_pointer));
-                    if found {
-                        *offset = candidate.into();
-                    }
-                    !found
-                });
-            if offset == 0 {
-                return Err(Miss::NoSpan);
-            }
-            route.thread_state = offset;
-        }
-        state_at(offset as u32).ok_or(Miss::NoSpan)
-    }
-
-    #[inline(always)]
-    fn is_state_of(&self, thread_state: u64, thread_pointer: u64) -> bool {
-        self.memory.word(thread_state, self.layout.thread_state_id) == Ok(thread_pointer)
     }
 
     /// The span in an SDK context, unless the SDK is doing its own work there.

@@ -14,6 +14,7 @@ const LAYOUT: Layout = Layout {
     logarithmic_dicts: 1,
     tagged_integers: 1,
     instances: Instances::VALUES_OR_DICT_BEFORE,
+    libc: Libc::GLIBC,
 };
 const UUID: &str = "00000000-0000-0000-0000-000000000000";
 const TRACE: u128 = 0xf102_0304_0506_0708_090a_0b0c_0d0e_0f10;
@@ -171,9 +172,9 @@ impl Heap {
             self.memory.add_words(&[5, 5]),
             self.memory.add_words(&[thread, context]),
         );
-        self.memory.set(thread, THREAD_SPECIFIC, foreign);
+        self.memory.set(thread, thread::GLIBC_VALUES, foreign);
         self.memory
-            .set(thread, THREAD_SPECIFIC + 3 * THREAD_SPECIFIC_STEP, state);
+            .set(thread, thread::GLIBC_VALUES + 3 * thread::GLIBC_STEP, state);
         thread
     }
 
