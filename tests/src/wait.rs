@@ -6,7 +6,7 @@ use std::{
 };
 
 /// Only a failing test waits this long. It leaves room for a guest under software emulation.
-const DEADLINE: Duration = Duration::from_secs(180);
+pub(crate) const DEADLINE: Duration = Duration::from_secs(180);
 
 /// Polls until `attempt` gives a value.
 #[track_caller]

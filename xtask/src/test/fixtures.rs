@@ -98,6 +98,26 @@ pub fn go_applications(host: &Host) -> Result<()> {
     Ok(())
 }
 
+/// The services in `tests/apps/services/`, their database, and strace, which witnesses their calls.
+pub fn services(host: &Host) -> Result<()> {
+    host.apt_install(&["strace"])?;
+    python::conda_environment(
+        host,
+        "services",
+        "PostgreSQL and CPython",
+        &["postgresql=17", "python=3.13"],
+        &["tests/apps/services/python/requirements.txt"],
+    )?;
+    let output = host.sh.create_dir(host.cache.root().join("go/services"))?;
+    Go::find(host)?
+        .build("tests/apps/services/go")
+        .arg("-o")
+        .arg(output)
+        .arg("./...")
+        .run()?;
+    Ok(())
+}
+
 pub fn jaeger(host: &Host) -> Result<()> {
     let go = Go::find(host)?;
     let contents = format!("Jaeger {JAEGER_VERSION} (10 minutes of CPU)");

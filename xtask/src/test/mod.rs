@@ -15,6 +15,7 @@ pub fn run(host: &Host, filter: Option<&str>) -> Result<()> {
     setup::run(host)?;
     fixtures::pythons(host)?;
     fixtures::go_applications(host)?;
+    fixtures::services(host)?;
     fixtures::jaeger(host)?;
     let agent = Build::with_tests(host)?.program("kernspan")?;
 

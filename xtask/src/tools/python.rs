@@ -25,8 +25,20 @@ pub fn cpython(host: &Host, release: &str, requirements: &[&str]) -> Result<()> 
         None => format!("python={release}"),
     };
     let (name, contents) = (format!("python-{release}"), format!("CPython {release}"));
-    let create = |folder: &Path| conda_install(host, folder, &[&package, "pip"]);
-    let folder = host.cache.folder(&name, &contents, &package, create)?;
+    conda_environment(host, &name, &contents, &[&package], requirements)
+}
+
+/// The cache's folder `name`, with conda-forge's `packages`, of which one is a Python, and what the
+/// `requirements` files list.
+pub fn conda_environment(
+    host: &Host,
+    name: &str,
+    contents: &str,
+    packages: &[&str],
+    requirements: &[&str],
+) -> Result<()> {
+    let create = |folder: &Path| conda_install(host, folder, &[packages, &["pip"]].concat());
+    let folder = (host.cache).folder(name, contents, &packages.join(" "), create)?;
     pip_install(host, &folder, requirements)
 }
 

@@ -1,0 +1,51 @@
+// Package shop has what the services share: the SDK's usual set-up, and how they meet a test.
+package shop
+
+import (
+	"context"
+	"fmt"
+	"log"
+	"net"
+	"net/http"
+
+	"go.opentelemetry.io/contrib/instrumentation/net/http/otelhttp"
+	"go.opentelemetry.io/otel"
+	"go.opentelemetry.io/otel/exporters/otlp/otlptrace/otlptracehttp"
+	"go.opentelemetry.io/otel/propagation"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+)
+
+// StartTelemetry installs a provider that exports as the OTEL_* variables say.
+func StartTelemetry() {
+	exporter := Must(otlptracehttp.New(context.Background()))
+	otel.SetTracerProvider(sdktrace.NewTracerProvider(sdktrace.WithBatcher(exporter)))
+	otel.SetTextMapPropagator(propagation.TraceContext{})
+}
+
+// Listen takes a free port on loopback.
+func Listen() net.Listener {
+	return Must(net.Listen("tcp", "127.0.0.1:0"))
+}
+
+// ServeOrders answers POST /orders/{tag} until the process is killed.
+func ServeOrders(order http.HandlerFunc) {
+	routes := http.NewServeMux()
+	routes.Handle("POST /orders/{tag}", order)
+	listener := Listen()
+	log.Printf("listening on http://%s", listener.Addr())
+	fmt.Println("ready")
+	Check(http.Serve(listener, otelhttp.NewHandler(routes, "orders")))
+}
+
+// Check ends the process on an error.
+func Check(err error) {
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+// Must is Check for a call that has a result.
+func Must[T any](value T, err error) T {
+	Check(err)
+	return value
+}

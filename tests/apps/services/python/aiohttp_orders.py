@@ -1,0 +1,43 @@
+"""aiohttp's server and client with asyncpg. The argument names the loop: asyncio or uvloop."""
+
+import asyncio
+import importlib
+import sys
+
+import aiohttp
+import asyncpg
+import shop
+from aiohttp import web
+from opentelemetry.instrumentation.aiohttp_client import AioHttpClientInstrumentor
+from opentelemetry.instrumentation.aiohttp_server import AioHttpServerInstrumentor
+from opentelemetry.instrumentation.asyncpg import AsyncPGInstrumentor
+
+AioHttpClientInstrumentor().instrument()
+AioHttpServerInstrumentor().instrument()
+AsyncPGInstrumentor().instrument()
+
+
+async def serve():
+    size = shop.POOL_SIZE
+    database = await asyncpg.create_pool(shop.DATABASE, min_size=size, max_size=size)
+    client = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=size))
+
+    async def order(request):
+        tag = request.match_info["tag"]
+        body = await request.read()
+        async with client.get(f"{shop.DOWNSTREAM}/stock/{tag}") as reply:
+            stock = await reply.read()
+        row = await database.fetchval(shop.query(tag))
+        return web.Response(body=body + stock + row.encode())
+
+    app = web.Application()
+    app.router.add_post("/orders/{tag}", order)
+    runner = web.AppRunner(app)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    print(f"listening on http://127.0.0.1:{runner.addresses[0][1]}", file=sys.stderr)
+    shop.say_ready()
+    await asyncio.Event().wait()
+
+
+importlib.import_module(sys.argv[1]).run(serve())
