@@ -49,7 +49,7 @@ pub fn main() -> ExitCode {
 fn execute(command: Command) -> anyhow::Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
-        .max_blocking_threads(16)
+        .max_blocking_threads(crate::supervisor::MOST_WORKERS + 16)
         .enable_all()
         .build()?;
     let outcome = match command {
@@ -57,7 +57,7 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::Watch(args) => runtime.block_on(watch::main(args)),
         Command::Doctor(args) => doctor::main(&args),
     };
-    // What still blocks is a name look-up or a probe being detached, which the exit ends too.
+    // What still blocks is a name look-up or a look at a process, which the exit ends too.
     runtime.shutdown_background();
     outcome
 }

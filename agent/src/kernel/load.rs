@@ -10,9 +10,10 @@ use aya_log::EbpfLogger;
 use kernspan_common::process::{BEGIN_CALL_SLOT, Runtime};
 
 use super::{
-    Clock, Counters, GoProbe, Kernel, Plain, Ring, btf,
+    Clock, Counters, GoProbe, Kernel, Loaded, Plain, Ring, btf,
     host::{self, Verdict},
     program, shapes,
+    uprobe::Detacher,
 };
 
 pub(super) const PROCESS_HOOKS: [&str; 3] = [
@@ -59,7 +60,7 @@ impl Kernel {
         return_freed_memory();
 
         let ring = Ring::new(take_map(&mut programs, "RECORDS")?);
-        let mut kernel = Self {
+        let mut loaded = Loaded {
             processes: take_map(&mut programs, "PROCESSES")?,
             readers: take_map(&mut programs, "READERS")?,
             wanted: take_map(&mut programs, "WANTED")?,
@@ -69,10 +70,15 @@ impl Kernel {
             counters: Counters::new(take_map(&mut programs, "COUNTERS")?),
             logger: EbpfLogger::init(&mut programs)?,
             call_hooks: Vec::new(),
+            silenced: false,
             _handed_over: handed_over,
             programs,
         };
-        kernel.wall_offset.set(0, Clock::now().wall_offset(), 0)?;
+        loaded.wall_offset.set(0, Clock::now().wall_offset(), 0)?;
+        let kernel = Self {
+            loaded: loaded.into(),
+            detacher: Detacher::start()?,
+        };
         Ok((kernel, ring))
     }
 }

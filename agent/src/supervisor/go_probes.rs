@@ -30,7 +30,10 @@ static NEXT_SET: AtomicU32 = AtomicU32::new(1);
 
 #[derive(Clone, Copy)]
 enum EveryStart {
-    OnProbation { since: Instant },
+    /// Until it has a server root, the probation has not begun.
+    OnProbation {
+        since: Option<Instant>,
+    },
     Off,
     ForGood,
 }
@@ -44,27 +47,15 @@ pub struct GoProbes {
     every_start: EveryStart,
     arming: Arming,
     other_spans: u32,
-    on_recording: Attached,
-    on_every_start: Attached,
-}
-
-/// Detaches on another thread, as each uprobe takes tens of milliseconds to go.
-#[derive(Default)]
-struct Attached(Vec<Uprobe>);
-
-impl Drop for Attached {
-    fn drop(&mut self) {
-        for probe in self.0.drain(..) {
-            tokio::task::spawn_blocking(move || drop(probe));
-        }
-    }
+    on_recording: Vec<Uprobe>,
+    on_every_start: Vec<Uprobe>,
 }
 
 impl GoProbes {
     /// Works before the process has exec'd the program, too. The probes do nothing until their reader is set, which
     /// is last: no span is seen by some and not by others.
     pub fn attach(
-        kernel: &mut Kernel,
+        kernel: &Kernel,
         program: GoProgram,
         pid: NonZeroU32,
         for_good: bool,
@@ -79,14 +70,12 @@ impl GoProbes {
             every_start: if for_good {
                 EveryStart::ForGood
             } else {
-                EveryStart::OnProbation {
-                    since: Instant::now(),
-                }
+                EveryStart::OnProbation { since: None }
             },
             arming: Arming::OFF,
             other_spans: 0,
-            on_recording: Attached::default(),
-            on_every_start: Attached::default(),
+            on_recording: Vec::new(),
+            on_every_start: Vec::new(),
         };
         let round_trips = sites
             .round_trips
@@ -106,7 +95,7 @@ impl GoProbes {
     }
 
     /// Ties the probes to the process that is now known to run their program.
-    pub fn serve(&mut self, kernel: &mut Kernel, process: ProcessId) -> Result<()> {
+    pub fn serve(&mut self, kernel: &Kernel, process: ProcessId) -> Result<()> {
         self.serves = process;
         let outcome = self.set_reader(kernel);
         kernel.remove_reader(ProcessId::of_probes(self.set));
@@ -114,26 +103,22 @@ impl GoProbes {
     }
 
     /// Takes the probes on every start off, or puts them back, as the process's spans so far call for.
-    pub fn adjust(&mut self, kernel: &mut Kernel, facts: &Facts) -> Result<()> {
+    pub fn adjust(&mut self, kernel: &Kernel, facts: &Facts) -> Result<()> {
         let habits = facts.go;
         let more_than_a_server =
             habits.mixes_sampling != 0 || habits.other_spans != self.other_spans;
         self.other_spans = habits.other_spans;
-        let probation = if habits.other_spans == 0 {
-            PROBATION
-        } else {
-            PROBATION_AFTER_OTHERS
-        };
+        let now = Instant::now();
         match self.every_start {
-            EveryStart::OnProbation { .. } if more_than_a_server || habits.server_root == 0 => {
+            EveryStart::OnProbation { since } if more_than_a_server || since.is_none() => {
                 self.every_start = EveryStart::OnProbation {
-                    since: Instant::now(),
+                    since: (habits.server_root != 0).then_some(now),
                 };
             }
-            EveryStart::OnProbation { since } if since.elapsed() >= probation => {
+            EveryStart::OnProbation { .. } if self.next_adjustment() <= Some(now) => {
                 (self.every_start, self.arming) = (EveryStart::Off, Arming::OFF);
                 self.set_reader(kernel)?;
-                self.on_every_start = Attached::default();
+                self.on_every_start = Vec::new();
                 log::debug!(
                     "pid {} has server spans alone as roots; unsampled spans now cost it nothing",
                     self.pid
@@ -148,7 +133,16 @@ impl GoProbes {
         Ok(())
     }
 
-    fn arm(&mut self, kernel: &mut Kernel, arming: Arming) -> Result<()> {
+    /// When the probation ends, if the facts stay as they are.
+    pub fn next_adjustment(&self) -> Option<Instant> {
+        match self.every_start {
+            EveryStart::OnProbation { since } if self.other_spans == 0 => Some(since? + PROBATION),
+            EveryStart::OnProbation { since } => Some(since? + PROBATION_AFTER_OTHERS),
+            EveryStart::Off | EveryStart::ForGood => None,
+        }
+    }
+
+    fn arm(&mut self, kernel: &Kernel, arming: Arming) -> Result<()> {
         let sites = &self.program.binary.sites;
         let ends = sites
             .unsampled_ended
@@ -164,16 +158,16 @@ impl GoProbes {
 
     fn attach_all(
         &self,
-        kernel: &mut Kernel,
+        kernel: &Kernel,
         sites: impl Iterator<Item = (GoProbe, u64)>,
-    ) -> Result<Attached> {
+    ) -> Result<Vec<Uprobe>> {
         let attached = sites.map(|(probe, site)| {
             kernel.attach_go_probe(probe, (&self.program.file, site), (self.pid, self.set))
         });
-        Ok(Attached(attached.collect::<Result<_>>()?))
+        attached.collect()
     }
 
-    fn set_reader(&self, kernel: &mut Kernel) -> Result<()> {
+    fn set_reader(&self, kernel: &Kernel) -> Result<()> {
         let reader = Reader {
             runtime: Runtime::GO,
             arming: self.arming,

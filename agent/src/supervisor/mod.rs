@@ -3,6 +3,8 @@
 mod go_probes;
 mod options;
 mod pump;
+mod scope;
+mod target;
 mod targets;
 
 use std::{
@@ -28,7 +30,8 @@ use tokio::{
     time::{self, MissedTickBehavior},
 };
 
-use self::{pump::Pump, targets::Targets};
+pub use self::targets::MOST_WORKERS;
+use self::{pump::Pump, scope::Scope, target::Shared, targets::Targets};
 use crate::{
     account::Account,
     join::{self, Detail, Join, KernelSpan, Naming},
@@ -58,7 +61,7 @@ pub struct Wiring {
 pub async fn trace(options: Options, wiring: Wiring) -> Result<ExitCode> {
     let cgroups = check_targets(&options)?;
     let mut signals = Signals::listen()?;
-    let (mut kernel, ring) = Kernel::load(Settings {
+    let (kernel, ring) = Kernel::load(Settings {
         fold: options.detail == Detail::Folded,
         ring_bytes: options.ring_mib << 20,
         cgroups: cgroups.len() as u32,
@@ -80,7 +83,9 @@ pub async fn trace(options: Options, wiring: Wiring) -> Result<ExitCode> {
         Join::new(config, Arc::clone(&wiring.account)),
         wiring.sink,
     )?;
-    let mut targets = Targets::new(kernel, cgroups, &options, pump.notices());
+    let kernel = Arc::new(kernel);
+    let shared = Arc::new(Shared::new(Arc::clone(&kernel), &options, pump.notices()));
+    let mut scope = Scope::new(cgroups, options.all);
 
     // Forked first, so that it keeps the limit on open files that the user gave.
     let held = options
@@ -92,22 +97,27 @@ pub async fn trace(options: Options, wiring: Wiring) -> Result<ExitCode> {
     let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)?;
 
-    adopt_with_descendants(&mut targets, &options.pids)?;
-    targets.rescan()?;
-    targets.attend(true);
+    adopt_with_descendants(&kernel, &options.pids)?;
+    scope.rescan(&kernel)?;
+    let mut targets = Targets::new(Arc::clone(&shared));
     if let Some(held) = &held {
-        targets.prepare(held)?;
+        shared.prepare(held)?;
     }
-    log::info!("ready");
-    let command = held.map(HeldCommand::release).transpose()?;
 
-    let outcome = supervise(&mut targets, command, &mut signals, &wiring.account).await;
-    let last_sweep = targets
-        .kernel
+    let outcome = supervise(
+        &kernel,
+        scope,
+        &mut targets,
+        held,
+        &mut signals,
+        &wiring.account,
+    )
+    .await;
+    let last_sweep = kernel
         .silence()
-        .and_then(|()| targets.kernel.sweep(&wiring.account));
+        .and_then(|()| kernel.sweep(&wiring.account));
     let saw_sampled_span = pump.finish()?;
-    if !saw_sampled_span && !targets.has_warned() {
+    if !saw_sampled_span && !shared.has_warned() {
         log::warn!(
             "no target showed a sampled span of an OpenTelemetry SDK while it was traced; check the sampler, and see `kernspan doctor --pid`"
         );
@@ -140,7 +150,7 @@ fn check_targets(options: &Options) -> Result<Vec<Cgroup>> {
 
 /// The kernel follows a target's forks. A child forked between a listing and its parent's adoption is in the next
 /// listing; a few rounds catch all but a fork bomb's.
-fn adopt_with_descendants(targets: &mut Targets, pids: &[Pid]) -> Result<()> {
+fn adopt_with_descendants(kernel: &Kernel, pids: &[Pid]) -> Result<()> {
     let mut adopted = HashSet::new();
     for _ in 0..if pids.is_empty() { 0 } else { 4 } {
         let new: Vec<_> = select::with_descendants(pids)?
@@ -150,25 +160,32 @@ fn adopt_with_descendants(targets: &mut Targets, pids: &[Pid]) -> Result<()> {
         if new.is_empty() {
             break;
         }
-        targets.kernel.adopt(&new, true)?;
+        kernel.adopt(&new, true)?;
     }
     Ok(())
 }
 
 async fn supervise(
+    kernel: &Kernel,
+    mut scope: Scope,
     targets: &mut Targets,
-    mut command: Option<RunningCommand>,
+    mut held: Option<HeldCommand>,
     signals: &mut Signals,
     account: &Account,
 ) -> Result<ExitCode> {
-    let events = targets.kernel.event_signal()?;
+    let events = kernel.event_signal()?;
     let mut sweeps = time::interval(SWEEP);
     sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut rescans = time::interval(RESCAN);
     rescans.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut stopping: Option<(Signal, Instant)> = None;
+    let mut command = None;
     loop {
-        let next_look = targets.attend(false);
+        targets.attend();
+        if targets.become_ready() {
+            log::info!("ready");
+            command = held.take().map(HeldCommand::release).transpose()?;
+        }
         if let Some(command) = &mut command {
             if let Some(status) = command.status()? {
                 return Ok(
@@ -182,16 +199,20 @@ async fn supervise(
                 );
                 return Ok(ExitCode::SUCCESS);
             }
-        } else if targets.all_ended() {
+        } else if held.is_none() && !scope.is_open() && targets.is_empty() {
             log::info!("every target has exited");
             return Ok(ExitCode::SUCCESS);
         }
         tokio::select! {
             ready = events.readable() => ready?.clear_ready(),
             _ = signals.child.recv() => {}
-            () = time::sleep_until(next_look.into()) => {}
-            _ = sweeps.tick() => targets.kernel.sweep(account)?,
-            _ = rescans.tick() => targets.rescan()?,
+            progress = targets.progress() => progress?,
+            _ = sweeps.tick() => kernel.sweep(account)?,
+            _ = rescans.tick() => {
+                scope.rescan(kernel)?;
+                targets.compare_with_kernel();
+                kernel.unhook_calls_if_unused()?;
+            }
             signal = signals.stop.recv() => {
                 let Some(command) = &command else {
                     return Ok(ExitCode::SUCCESS);

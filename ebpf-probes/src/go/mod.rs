@@ -139,6 +139,7 @@ fn span_started(context: &ProbeContext) -> Result<(), Miss> {
         }
     } else if span.is_root() && facts.go.server_root == 0 {
         facts.go.server_root = 1;
+        process::announce(facts);
     }
     let resource = span.ids.resource;
     names::ensure_resource_sent(facts, resource, |service| {
