@@ -3,6 +3,7 @@
 
 mod backends;
 mod decoding;
+mod descriptors;
 mod doctor;
 mod failures;
 mod folding;
