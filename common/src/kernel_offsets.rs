@@ -15,7 +15,8 @@ macro_rules! kernel_offsets {
         impl KernelOffsets {
             pub const UNSET: Self = Self { $($field: 0,)* };
 
-            /// `offset` is given a struct's name and the members that lead to a field, joined by dots.
+            /// `offset` is given a struct's name and the members that lead to a field, joined by dots; or the
+            /// name of an enumerator, whose value it gives.
             pub fn resolve<E>(mut offset: impl FnMut(&'static str) -> Result<u32, E>) -> Result<Self, E> {
                 Ok(Self { $($field: offset($path)?,)* })
             }
@@ -66,7 +67,19 @@ kernel_offsets! {
     unix_address: "unix_sock.addr",
     unix_address_length: "unix_address.len",
     unix_address_name: "unix_address.name",
+    uring_file: "io_kiocb.file",
+    uring_opcode: "io_kiocb.opcode",
+    uring_flags: "io_kiocb.flags",
+    uring_user_data: "io_kiocb.cqe.user_data",
+    uring_result: "io_kiocb.cqe.res",
+    uring_accept_slot: "io_accept.file_slot",
+    uring_open_slot: "io_open.file_slot",
+    uring_close_slot: "io_close.file_slot",
+    uring_close_descriptor: "io_close.fd",
+    uring_connect_address: "io_connect.addr",
+    uring_connect_length: "io_connect.addr_len",
+    uring_multishot_bit: "REQ_F_APOLL_MULTISHOT_BIT",
 }
 
-/// Stands for a field of a socket family that this kernel lacks, or has as a module.
+/// Stands for a field of io_uring or of a socket family that this kernel lacks, or has as a module.
 pub const ABSENT: u32 = u32::MAX;

@@ -10,6 +10,7 @@ pub mod memory;
 pub mod process;
 pub mod record;
 pub mod shape;
+pub mod uring;
 
 /// Stirs `word` into `hash`, to make one identity of several words.
 #[inline(always)]

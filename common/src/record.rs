@@ -144,6 +144,7 @@ pub enum Counter {
     ThreadTableFull,
     ProcessTableFull,
     SpanTableFull,
+    OperationUnseen,
     Unreadable,
     TooLarge,
     Ambiguous,

@@ -26,7 +26,11 @@ impl File {
             return Err(Miss::NoSpan);
         }
         let files = Kernel.word(table, offset!(table_files))?;
-        let address = Kernel.word(files.wrapping_add(u64::from(descriptor) << 3), 0)?;
+        Self::at(Kernel.word(files.wrapping_add(u64::from(descriptor) << 3), 0)?)
+    }
+
+    #[inline(always)]
+    pub fn at(address: u64) -> Result<Self, Miss> {
         Ok(Self {
             address,
             path: Kernel.at(address, offset!(file_path))?,

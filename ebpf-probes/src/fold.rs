@@ -13,6 +13,7 @@ use crate::{
     maps::{FOLDING, count, for_each, setting},
     ring,
     thread::{THREADS, Thread},
+    uring,
 };
 
 /// Not 0 if a repeat has been folded since the last sweep, which otherwise has no threads to visit.
@@ -65,6 +66,7 @@ fn sweep(_context: RawTracePointContext) {
         flush(thread);
         0
     }
+    uring::sweep();
     if bpf::swap(&raw mut REPEATS_WAIT, 0) != 0 {
         for_each(&THREADS, flush_each);
     }
@@ -81,7 +83,7 @@ fn write_repeats(fold: &mut Call) {
 }
 
 #[inline(always)]
-fn write(call: &Call) {
+pub fn write(call: &Call) {
     if !ring::push(call) {
         count(Counter::RingFull, call.count.into());
     }

@@ -21,6 +21,7 @@ mod socket;
 mod syscall;
 mod task;
 mod thread;
+mod uring;
 
 /// The kernel lends its tracing helpers to GPL-compatible programs only.
 #[unsafe(link_section = "license")]

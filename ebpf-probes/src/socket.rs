@@ -70,7 +70,12 @@ pub fn describe_address_argument(thread: &mut Thread) -> Result<(), Miss> {
         // `struct msghdr` starts with the address and its length.
         _ => User.at(second, 0)?,
     };
-    let length = u64::from(length as u32);
+    describe_address(address, u64::from(length as u32), call)
+}
+
+/// Takes the peer from a `sockaddr` in the process's memory.
+#[inline(always)]
+pub fn describe_address(address: u64, length: u64, call: &mut CallKey) -> Result<(), Miss> {
     if address == 0 || length <= SUN_PATH {
         return Ok(());
     }

@@ -56,13 +56,18 @@ impl Thread {
     /// The thread, if it was in a traced call; it no longer is.
     #[inline(always)]
     pub fn leave_call(tid: u32) -> Option<&'static mut Self> {
-        if bpf::load(slot(tid)) == 0 {
-            return None;
-        }
-        let thread = entry(&THREADS, &tid).filter(|thread| thread.in_call != 0)?;
+        let thread = Self::in_traced_call(tid)?;
         thread.in_call = 0;
         bpf::fetch_add(slot(tid), 1u64.wrapping_neg());
         Some(thread)
+    }
+
+    #[inline(always)]
+    pub fn in_traced_call(tid: u32) -> Option<&'static mut Self> {
+        if bpf::load(slot(tid)) == 0 {
+            return None;
+        }
+        entry(&THREADS, &tid).filter(|thread| thread.in_call != 0)
     }
 
     #[inline(always)]

@@ -106,7 +106,8 @@ impl Outcome {
         }
     }
 
-    fn children(&self, parent: &str) -> Vec<&Span> {
+    /// The spans under the application's spans named `parent`, earliest first.
+    pub fn children(&self, parent: &str) -> Vec<&Span> {
         let parents: Vec<_> = self
             .journal
             .spans

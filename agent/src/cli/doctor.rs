@@ -36,10 +36,12 @@ pub fn main(args: &Args) -> Result<ExitCode> {
             cgroups: 1,
             all: true,
         });
+        let uring = loaded.as_ref().ok().map(|(kernel, _)| uring_check(kernel));
         checks.push(check(
             "programs",
             loaded.map(|_| "all pass the verifier".into()),
         ));
+        checks.extend(uring);
     }
     checks.extend(args.pid.map(process_checks).unwrap_or_default());
 
@@ -113,6 +115,22 @@ fn check(name: &'static str, outcome: Result<String>) -> Check {
             verdict: Verdict::Failure,
             detail: format!("{error:#}"),
         },
+    }
+}
+
+fn uring_check(kernel: &Kernel) -> Check {
+    let (verdict, detail) = if kernel.follows_uring() {
+        (Verdict::Ok, "its operations are traced")
+    } else {
+        (
+            Verdict::Warning,
+            "its operations make no spans: this kernel has no io_uring, or one that needs a newer kernspan",
+        )
+    };
+    Check {
+        name: "io_uring",
+        verdict,
+        detail: detail.into(),
     }
 }
 

@@ -9,17 +9,61 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 
 pub const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 
-pub fn kernel_offsets() -> Result<KernelOffsets> {
+/// The tracepoint that io_uring passes for each request: its present name, and that in Linux 6.1.
+const SUBMIT_HOOKS: [&str; 2] = ["io_uring_submit_req", "io_uring_submit_sqe"];
+
+/// What the programs must be told of the running kernel.
+pub struct Layout {
+    pub offsets: KernelOffsets,
+    /// The io_uring programs, each with its tracepoint, in the order to attach them. There are none if the kernel
+    /// has no io_uring, or one whose insides have changed.
+    pub uring_hooks: Vec<(&'static str, &'static str)>,
+}
+
+pub fn layout() -> Result<Layout> {
     let btf = open().with_context(|| format!("cannot read {BTF_PATH}"))?;
-    KernelOffsets::resolve(|path| {
-        let optional = path.starts_with("unix_") || path.ends_with("v6_daddr");
-        offset(&btf, path)
-            .or(optional.then_some(ABSENT))
-            .with_context(|| {
-                format!(
-                    "this kernel has no field {path}; use Linux 6.1 or later, or upgrade kernspan"
-                )
-            })
+    let mut knows_uring = true;
+    let offsets = KernelOffsets::resolve(|path| {
+        let found = offset(&btf, path).or_else(|| enumerator(&btf, path));
+        let of_uring = path.starts_with("io_") || path.starts_with("REQ_F_");
+        knows_uring &= !of_uring || found.is_some();
+        let optional = of_uring || path.starts_with("unix_") || path.ends_with("v6_daddr");
+        found.or(optional.then_some(ABSENT)).with_context(|| {
+            format!("this kernel has no field {path}; use Linux 6.1 or later, or upgrade kernspan")
+        })
+    })?;
+    let uring_hooks = uring_hooks(&btf).filter(|_| knows_uring);
+    Ok(Layout {
+        offsets,
+        uring_hooks: uring_hooks.unwrap_or_default(),
+    })
+}
+
+fn uring_hooks(btf: &Btf) -> Option<Vec<(&'static str, &'static str)>> {
+    let hook = |program, tracepoints: &[&'static str]| {
+        let exists = |name: &&&str| {
+            let ids = btf.resolve_ids_by_name(&format!("btf_trace_{name}"));
+            ids.is_ok_and(|ids| !ids.is_empty())
+        };
+        Some((program, *tracepoints.iter().find(exists)?))
+    };
+    Some(vec![
+        hook("io_uring_complete", &["io_uring_complete"])?,
+        hook("io_uring_req_failed", &["io_uring_req_failed"])?,
+        hook("io_uring_submit", &SUBMIT_HOOKS)?,
+    ])
+}
+
+/// The value of a member of an enum that has no name.
+fn enumerator(btf: &Btf, name: &str) -> Option<u32> {
+    let mut anonymous = btf.resolve_ids_by_name("").ok()?.into_iter();
+    anonymous.find_map(|id| {
+        let Type::Enum(values) = btf.resolve_type_by_id(id).ok()? else {
+            return None;
+        };
+        let mut members = values.members.iter();
+        let member = members.find(|member| btf.resolve_name(*member).is_ok_and(|own| own == name));
+        Some(member?.val())
     })
 }
 

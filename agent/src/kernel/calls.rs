@@ -2,7 +2,10 @@
 
 use std::borrow::Cow;
 
-use kernspan_common::record::I386_CALL;
+use kernspan_common::{
+    record::I386_CALL,
+    uring::{OPERATIONS, URING_OPERATION},
+};
 use syscalls::{Errno as E, Sysno, x86};
 
 /// A call's number, as records have it.
@@ -15,6 +18,9 @@ pub struct Errno(pub u16);
 impl Syscall {
     /// A call newer than the table is `syscall_N`.
     pub fn name(self) -> Cow<'static, str> {
+        if let Some((name, _)) = self.operation() {
+            return format!("io_uring {name}").into();
+        }
         let number = self.0 & !I386_CALL;
         let (name, unknown) = if number == self.0 {
             (self.native().map(|call| call.name()), "syscall")
@@ -27,8 +33,15 @@ impl Syscall {
         name.map_or_else(|| format!("{unknown}_{number}").into(), Cow::from)
     }
 
+    /// The 64-bit call that this is, or that this io_uring operation is like.
     fn native(self) -> Option<Sysno> {
-        Sysno::new(self.0 as usize)
+        Sysno::new(self.0 as usize).or_else(|| self.operation()?.1.parse().ok())
+    }
+
+    fn operation(self) -> Option<(&'static str, &'static str)> {
+        let opcode = u8::try_from(self.0 ^ URING_OPERATION).ok()?;
+        let (_, name, like) = OPERATIONS.iter().find(|(own, ..)| *own == opcode)?;
+        Some((name, like))
     }
 
     pub fn moves_bytes(self) -> bool {
@@ -131,6 +144,15 @@ mod tests {
         assert_eq!(Syscall(20).name(), "writev");
         assert_eq!(Syscall(20 | I386_CALL).name(), "getpid");
         assert!(!Syscall(20 | I386_CALL).moves_bytes());
+    }
+
+    #[test]
+    fn every_io_uring_operation_is_like_a_system_call() {
+        for &(opcode, name, _) in OPERATIONS {
+            let operation = Syscall(URING_OPERATION | u32::from(opcode));
+            assert_eq!(operation.name(), format!("io_uring {name}"));
+            assert!(operation.native().is_some(), "{name}");
+        }
     }
 
     #[test]

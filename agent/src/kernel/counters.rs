@@ -70,6 +70,14 @@ const COUNTED: [(Counter, Reason); Counter::COUNT as usize] = [
         ),
     ),
     (
+        Counter::OperationUnseen,
+        reason(
+            Lost,
+            "operation_unseen",
+            "io_uring operations overflowed their completion queue, took over five minutes, or were more than 8,192 at once; enlarge that queue, or sample fewer traces",
+        ),
+    ),
+    (
         Counter::Unreadable,
         reason(
             Lost,
@@ -160,9 +168,11 @@ impl Counters {
                 self.map.get(&(counter as u32), 0)?.iter().sum(),
             );
         }
-        let hooks = programs
-            .programs()
-            .filter(|(name, _)| name.starts_with("sys_") || name.starts_with("sched_"));
+        let hooks = programs.programs().filter(|(name, _)| {
+            ["sys_", "sched_", "io_uring_"]
+                .iter()
+                .any(|family| name.starts_with(family))
+        });
         add(
             SKIPPED,
             &mut self.reported_skips,

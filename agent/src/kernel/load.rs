@@ -7,6 +7,7 @@ use aya::{
     programs::{BtfTracePoint, Iter, ProgramError, RawTracePoint, UProbe},
 };
 use aya_log::EbpfLogger;
+use kernspan_common::kernel_offsets::KernelOffsets;
 use kernspan_common::process::{BEGIN_CALL_SLOT, Runtime};
 
 use super::{
@@ -47,9 +48,10 @@ impl Kernel {
         {
             bail!("{}: {}", check.name, check.detail);
         }
-        let mut programs = create_maps(settings)?;
+        let layout = btf::layout()?;
+        let mut programs = create_maps(settings, Plain(layout.offsets))?;
         let mut handed_over: ProgramArray<_> = take_map(&mut programs, "ENTER_PROGRAMS")?;
-        verify(&mut programs)?;
+        verify(&mut programs, &layout.uring_hooks)?;
         for (slot, name) in ENTER_PROGRAMS {
             handed_over.set(
                 slot,
@@ -70,6 +72,7 @@ impl Kernel {
             counters: Counters::new(take_map(&mut programs, "COUNTERS")?),
             logger: EbpfLogger::init(&mut programs)?,
             call_hooks: Vec::new(),
+            uring_programs: layout.uring_hooks.iter().map(|(name, _)| *name).collect(),
             silenced: false,
             _handed_over: handed_over,
             programs,
@@ -83,8 +86,7 @@ impl Kernel {
     }
 }
 
-fn create_maps(settings: Settings) -> Result<Ebpf> {
-    let offsets = Plain(btf::kernel_offsets()?);
+fn create_maps(settings: Settings, offsets: Plain<KernelOffsets>) -> Result<Ebpf> {
     return_freed_memory();
     let shapes = Plain(shapes::table());
     let fold = u32::from(settings.fold);
@@ -104,12 +106,13 @@ fn create_maps(settings: Settings) -> Result<Ebpf> {
         .context("cannot create the kernel's maps; that needs CAP_BPF, and room under the cgroup's memory limit")
 }
 
-fn verify(programs: &mut Ebpf) -> Result<()> {
+fn verify(programs: &mut Ebpf, uring_hooks: &[(&str, &str)]) -> Result<()> {
     let btf = Btf::from_sys_fs()?;
     let hooks = PROCESS_HOOKS
         .into_iter()
         .chain(["sys_enter", "sys_exit"])
-        .map(|hook| (hook, hook));
+        .map(|hook| (hook, hook))
+        .chain(uring_hooks.iter().copied());
     for (name, hook) in hooks.chain(ENTER_PROGRAMS.map(|(_, name)| (name, "sys_enter"))) {
         verified(
             name,
@@ -124,7 +127,10 @@ fn verify(programs: &mut Ebpf) -> Result<()> {
         program::<Iter>(programs, "adopt")?.load("task", &btf),
     )?;
     verified("sweep", program::<RawTracePoint>(programs, "sweep")?.load())?;
-    for (name, program) in programs.programs() {
+    for (name, program) in programs
+        .programs()
+        .filter(|(_, program)| program.fd().is_ok())
+    {
         let checked = program
             .info()?
             .verified_instruction_count()

@@ -58,6 +58,8 @@ struct Loaded {
     counters: Counters,
     logger: EbpfLogger<&'static dyn log::Log>,
     call_hooks: Vec<BtfTracePointLink>,
+    /// Attached with the system-call programs; none if this kernel's io_uring cannot be followed.
+    uring_programs: Vec<&'static str>,
     /// Whether the agent is stopping, so that a late look must start nothing.
     silenced: bool,
     /// The kernel empties this array when its last descriptor is closed.
@@ -92,6 +94,10 @@ impl Kernel {
             .cgroups
             .set(index, cgroup.as_fd(), 0)
             .context("cannot hand a cgroup to the kernel")
+    }
+
+    pub fn follows_uring(&self) -> bool {
+        !self.loaded.lock().uring_programs.is_empty()
     }
 
     /// Starts following fork, exec and exit.
@@ -242,14 +248,15 @@ impl Loaded {
         if !wanted || self.silenced {
             self.call_hooks.clear();
         } else if self.call_hooks.is_empty() {
-            let links = ["sys_exit", "sys_enter"].map(|hook| {
+            let hooks = self.uring_programs.iter().chain(&["sys_exit", "sys_enter"]);
+            let links = hooks.map(|hook| {
                 let program = program::<BtfTracePoint>(&mut self.programs, hook)?;
                 let link = program
                     .attach()
                     .with_context(|| format!("cannot attach to {hook}"))?;
                 Ok(program.take_link(link)?)
             });
-            self.call_hooks = links.into_iter().collect::<Result<_>>()?;
+            self.call_hooks = links.collect::<Result<_>>()?;
         }
         Ok(())
     }

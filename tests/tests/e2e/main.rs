@@ -15,6 +15,7 @@ mod oracle;
 mod python_patterns;
 mod resource;
 mod targets;
+mod uring;
 
 use kernspan_tests::Runtime;
 

@@ -51,6 +51,7 @@ var scenarios = map[string]func(arguments){
 
 	"writes":        writes,
 	"connect":       connect,
+	"uring":         uring,
 	"two-providers": twoProviders,
 	"block":         block,
 	"exec":          replaceProcess,
