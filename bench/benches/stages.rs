@@ -12,7 +12,7 @@ use kernspan::{
 };
 use kernspan_common::{
     context::{Attribution, Parent},
-    record::{Call, Kind, Name, NameForm, Resource, SpanEnd, SubjectKind},
+    record::{Call, Kind, Name, NameForm, Proviso, Resource, SubjectKind, Verdict},
 };
 use nix::libc;
 use prost::Message;
@@ -63,6 +63,7 @@ fn records() -> Vec<Vec<u64>> {
             resource: 0,
         };
         call.key.attribution = Attribution::Goroutine as u8;
+        call.key.proviso = Proviso::SPAN_END;
         call.key.number = libc::SYS_openat as u32;
         records.push(record(
             &Call {
@@ -80,12 +81,13 @@ fn records() -> Vec<Vec<u64>> {
             records.push(record(&call, b""));
         }
         records.push(record(
-            &SpanEnd {
-                kind: Kind::SPAN_END,
+            &Verdict {
+                kind: Kind::VERDICT,
+                proviso: Proviso::SPAN_END,
                 confirmed: 1,
                 trace_id,
                 span_id,
-                ..SpanEnd::zeroed()
+                ..Verdict::zeroed()
             },
             b"",
         ));

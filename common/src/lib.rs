@@ -4,6 +4,7 @@
 //! through [`memory::Memory::repeat`], and inlines its functions: BPF calls take five arguments and return one word.
 #![cfg_attr(not(test), no_std)]
 
+pub mod connection;
 pub mod context;
 pub mod kernel_offsets;
 pub mod memory;

@@ -2,7 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::context::{go, python};
+use crate::{
+    context::{Parent, go, python},
+    record::Proviso,
+};
 
 /// One program run by one process. Unlike a pid it is never reused, and an exec changes it.
 #[repr(transparent)]
@@ -52,8 +55,35 @@ pub struct Facts {
     pub forked: u8,
     /// 1 once it has exited, or has been replaced by an exec.
     pub gone: u8,
-    pub _padding: u8,
+    /// 1 if it was started in a span, under which it is traced unless it has an SDK.
+    pub borrows_span: u8,
+    pub habits: Habits,
+}
+
+/// What a program has shown of its need for probes.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Habits {
     pub go: GoHabits,
+    pub python: PythonHabits,
+}
+
+/// Counts that say whether the probe on `ContextVar.set` is worth its cost. They wrap, and may miss a step.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct PythonHabits {
+    /// Runs of the probe.
+    pub sets: u32,
+    /// Responses written outside any span that the probe explained, sampled or not.
+    pub explained: u32,
+    /// Such responses that it did not explain. The first sign of being a server counts as one.
+    pub unexplained: u32,
+    pub _padding: u32,
+}
+
+impl PythonHabits {
+    /// The agent is told at each multiple of this many runs.
+    pub const SETS_PER_REVIEW: u32 = 8192;
 }
 
 /// What a Go process's spans have shown of its need for the probes on every start.
@@ -72,11 +102,36 @@ pub struct GoHabits {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Process {
     pub facts: Facts,
-    /// Sampled Go spans not yet ended. While there is none, a call needs no walk.
+    pub program: Program,
+    pub borrowed: Borrowed,
+}
+
+/// What the kernel programs know of the program that a process runs. An exec clears it.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Program {
+    /// Go's sampled spans, heirs and responses that are not yet over. While there is none, a call needs no walk.
     pub open_spans: u64,
     /// 1 once its reader is known to be Go's, which spares the calls made outside spans a lookup.
     pub runs_go: u64,
+    /// The spans that it has lent to subprocesses, and has yet to see ended.
+    pub loans: u64,
+    pub go: go::Shared,
     pub route: python::Route,
+}
+
+/// The span in which a process was started, and the terms of the call that started it.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Borrowed {
+    pub lender: ProcessId,
+    /// Its span id is 0 if there is none, or once it has been seen to end.
+    pub parent: Parent,
+    pub batch: u64,
+    pub proviso: Proviso,
+    /// 1 if a subprocess forked it, so that it is no copy of the lender even before an exec.
+    pub second_hand: u8,
+    pub _padding: [u8; 6],
 }
 
 /// A runtime, and the slot of its program among those that `sys_enter` can hand over to.
@@ -87,11 +142,15 @@ pub struct Runtime(pub u32);
 impl Runtime {
     pub const GO: Self = Self(1);
     pub const PYTHON: Self = Self(2);
-    pub const SLOTS: u32 = 3;
 }
 
 /// The slot of the program that follows a runtime's, once a call has a parent.
 pub const BEGIN_CALL_SLOT: u32 = 0;
+/// The slot of the program that comes between the two for a call on a connection.
+pub const CONNECTION_SLOT: u32 = 3;
+/// The slot of the program for a process that has only a borrowed span.
+pub const SUBPROCESS_SLOT: u32 = 4;
+pub const SLOTS: u32 = 5;
 
 /// How to find the spans of one [`ProcessId`].
 #[repr(C)]

@@ -15,7 +15,7 @@ impl Kind {
     pub const CALL: Self = Self(1);
     pub const NAME: Self = Self(2);
     pub const RESOURCE: Self = Self(3);
-    pub const SPAN_END: Self = Self(4);
+    pub const VERDICT: Self = Self(4);
     /// A bare kind: the folds that were open have been written.
     pub const SWEPT: Self = Self(5);
 }
@@ -51,8 +51,34 @@ pub struct CallKey {
     pub errno: u16,
     /// An [`Attribution`](crate::context::Attribution).
     pub attribution: u8,
-    pub _padding: u8,
+    pub proviso: Proviso,
+    /// Tells the heirs of a span apart, or the stretches of a loan.
+    pub batch: u64,
+    pub subprocess: Subprocess,
     pub subject: Subject,
+}
+
+/// What a call waits for before it may be sent. Each is settled by a [`Verdict`] with the same parent and batch.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct Proviso(u8);
+
+impl Proviso {
+    pub const NONE: Self = Self(0);
+    /// That the Go span ends in order, on the goroutine that started it.
+    pub const SPAN_END: Self = Self(1);
+    /// That, and that the goroutine which inherited the span is gone soon after.
+    pub const HEIR: Self = Self(2);
+    /// That the process which started this subprocess still has the span open after the call.
+    pub const LOAN: Self = Self(3);
+}
+
+/// The process that made a call for another's span, by the pids of [`Resource`]; else zeros.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct Subprocess {
+    pub pid: u32,
+    pub vpid: u32,
 }
 
 pub const I386_CALL: u32 = 1 << 31;
@@ -123,16 +149,39 @@ pub struct Resource {
     pub service: Service,
 }
 
-/// A Go span that has calls has ended.
+/// Settles the calls that wait on one [`Proviso`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct SpanEnd {
+pub struct Verdict {
     pub kind: Kind,
-    /// 1 if the calls were its own, 0 if they must be dropped.
-    pub confirmed: u32,
+    /// 1 if the calls were the span's, 0 if they must be dropped.
+    pub confirmed: u8,
+    pub proviso: Proviso,
+    pub _padding: u16,
+    pub batch: u64,
     pub process: ProcessId,
     pub trace_id: [u64; 2],
     pub span_id: u64,
+}
+
+impl Verdict {
+    #[inline(always)]
+    pub fn on(
+        (process, parent): (ProcessId, &Parent),
+        (proviso, batch): (Proviso, u64),
+        confirmed: bool,
+    ) -> Self {
+        Self {
+            kind: Kind::VERDICT,
+            confirmed: confirmed.into(),
+            proviso,
+            _padding: 0,
+            batch,
+            process,
+            trace_id: parent.trace_id,
+            span_id: parent.span_id,
+        }
+    }
 }
 
 /// What the kernel programs count in place of a record. The agent says what each means.
@@ -152,8 +201,10 @@ pub enum Counter {
     UnknownSpan,
     OutlivedParent,
     EventLoopCallback,
+    SharedConnection,
+    OwnerTableFull,
 }
 
 impl Counter {
-    pub const COUNT: u32 = Self::EventLoopCallback as u32 + 1;
+    pub const COUNT: u32 = Self::OwnerTableFull as u32 + 1;
 }

@@ -13,6 +13,8 @@ pub struct Shape {
     pub argument: u8,
     pub peer: Peer,
     pub role: Role,
+    pub buffer: Buffer,
+    pub _padding: [u8; 3],
 }
 
 #[repr(transparent)]
@@ -27,6 +29,21 @@ impl Operand {
     pub const PATH_AT: Self = Self(3);
     /// A descriptor, unless the flags before it say that the mapping is anonymous.
     pub const MAPPED_FILE: Self = Self(4);
+}
+
+/// Where the bytes are that a call sends or receives.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Buffer(u8);
+
+impl Buffer {
+    pub const NONE: Self = Self(0);
+    /// The second and third arguments are their address and length.
+    pub const PLAIN: Self = Self(1);
+    /// They are those of an array of `iovec`.
+    pub const VECTOR: Self = Self(2);
+    /// The second argument is a `msghdr`.
+    pub const MESSAGE: Self = Self(3);
 }
 
 /// Where a call names its peer, other than through its descriptor.
@@ -60,4 +77,11 @@ impl Role {
     pub const NO_RETURN: Self = Self(3);
     /// Ends a turn of an event loop.
     pub const EPOLL_WAIT: Self = Self(4);
+    /// Sends through the descriptor that is its operand.
+    pub const SEND: Self = Self(5);
+    pub const CONNECT: Self = Self(6);
+    pub const CLOSE: Self = Self(7);
+    /// Adds a descriptor to an event loop, or takes it off.
+    pub const WATCH: Self = Self(8);
+    pub const LISTEN: Self = Self(9);
 }

@@ -160,3 +160,13 @@ pub fn swap(word: *mut u64, mut value: u64) -> u64 {
     };
     value
 }
+
+/// Atomically stores `value` if the word is `expected`, and gives the value before.
+#[inline(always)]
+pub fn compare_and_swap(word: *mut u64, mut expected: u64, value: u64) -> u64 {
+    // SAFETY: the verifier proves that `word` is a map's value.
+    unsafe {
+        asm!("r0 = cmpxchg_64({0} + 0, r0, {1})", in(reg) word, in(reg) value, inout("r0") expected, options(nostack))
+    };
+    expected
+}

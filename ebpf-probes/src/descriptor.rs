@@ -1,8 +1,14 @@
 //! From a descriptor of the current process to the file or socket behind it.
 
-use kernspan_common::{context::Miss, memory::Memory, record::CallKey};
+use kernspan_common::{context::Miss, memory::Memory, mix, process::ProcessId, record::CallKey};
 
-use crate::{bpf::Kernel, maps::offset, path::Path, socket, task::Task};
+use crate::{
+    bpf::Kernel,
+    maps::offset,
+    path::Path,
+    socket::{self, Stream},
+    task::Task,
+};
 
 const S_IFMT: u16 = 0o170_000;
 const S_IFSOCK: u16 = 0o140_000;
@@ -46,6 +52,19 @@ impl File {
     #[inline(always)]
     pub fn is_watched_by_epoll(&self) -> bool {
         Kernel.word(self.address, offset!(file_epoll)) != Ok(0)
+    }
+
+    /// Fails for anything but a stream socket.
+    #[inline(always)]
+    pub fn stream(&self, process: ProcessId) -> Result<Stream, Miss> {
+        let inode = Kernel.word(self.path.dentry, offset!(dentry_inode))?;
+        if Kernel.at::<u16>(inode, offset!(inode_mode))? & S_IFMT != S_IFSOCK {
+            return Err(Miss::NoSpan);
+        }
+        // Addresses are reused at once, and inode numbers after 2³² sockets.
+        let number = Kernel.word(inode, offset!(inode_number))?;
+        let key = mix(mix(mix(1, process.bits()), inode), number);
+        Stream::new(Kernel.word(self.address, offset!(file_private))?, key)
     }
 
     /// Makes this file, or this socket's peer, the subject of a call.

@@ -11,7 +11,7 @@ use kernspan_common::record::{Call, CallKey, Counter, Kind, SLOW_CALL_NS};
 use crate::{
     bpf, go,
     maps::{FOLDING, count, for_each, setting},
-    ring,
+    ring, subprocess,
     thread::{THREADS, Thread},
     uring,
 };
@@ -71,6 +71,7 @@ fn sweep(_context: RawTracePointContext) {
         for_each(&THREADS, flush_each);
     }
     go::sweep();
+    subprocess::sweep();
     ring::push(&Kind::SWEPT);
 }
 

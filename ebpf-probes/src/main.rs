@@ -8,6 +8,7 @@
 
 mod argument;
 mod bpf;
+mod connection;
 mod descriptor;
 mod fold;
 mod go;
@@ -18,6 +19,7 @@ mod process;
 mod python;
 mod ring;
 mod socket;
+mod subprocess;
 mod syscall;
 mod task;
 mod thread;

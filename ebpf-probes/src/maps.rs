@@ -3,16 +3,16 @@
 use core::{ffi::c_void, ptr};
 
 use aya_ebpf::{
-    bindings::BPF_F_NO_PREALLOC,
+    bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
     helpers::generated::bpf_for_each_map_elem,
     macros::map,
-    maps::{HashMap, PerCpuArray, ProgramArray},
+    maps::{HashMap, LruHashMap, PerCpuArray, ProgramArray},
 };
 
 use kernspan_common::{
     context::Miss,
     kernel_offsets::KernelOffsets,
-    process::{MAX_PROCESSES, Process, ProcessId, Reader, Runtime},
+    process::{MAX_PROCESSES, Process, ProcessId, Reader, SLOTS},
     record::Counter,
 };
 
@@ -50,7 +50,7 @@ pub static READERS: HashMap<ProcessId, Reader> =
     HashMap::with_max_entries(MAX_PROCESSES, BPF_F_NO_PREALLOC);
 
 #[map]
-pub static ENTER_PROGRAMS: ProgramArray = ProgramArray::with_max_entries(Runtime::SLOTS, 0);
+pub static ENTER_PROGRAMS: ProgramArray = ProgramArray::with_max_entries(SLOTS, 0);
 
 #[map]
 static COUNTERS: PerCpuArray<u64> = PerCpuArray::with_max_entries(Counter::COUNT, 0);
@@ -61,6 +61,21 @@ pub fn entry<K, V>(map: &HashMap<K, V>, key: &K) -> Option<&'static mut V> {
     // SAFETY: the kernel keeps the memory of a value while a program runs. Values that threads share are changed
     // atomically, or are hints that are checked when used.
     map.get_ptr_mut(key).map(|value| unsafe { &mut *value })
+}
+
+#[inline(always)]
+pub fn lru_entry<V>(map: &LruHashMap<u64, V>, key: u64) -> Option<&'static mut V> {
+    // SAFETY: as in `entry`.
+    map.get_ptr_mut(key).map(|value| unsafe { &mut *value })
+}
+
+/// The value, which starts as `blank` if it is new.
+#[inline(always)]
+pub fn entry_or<V>(map: &LruHashMap<u64, V>, key: u64, blank: &V) -> Option<&'static mut V> {
+    lru_entry(map, key).or_else(|| {
+        let _ = map.insert(key, blank, BPF_NOEXIST.into());
+        lru_entry(map, key)
+    })
 }
 
 /// Copies `value` into the map, and says whether there was room. It is not copied to the stack on the way.

@@ -18,7 +18,7 @@ use crate::{
     bpf::{self, Kernel},
     fold,
     maps::{PROCESSES, READERS, count, entry, offset, put, setting},
-    syscall,
+    subprocess, syscall,
     task::{Task, current_ids},
     thread::{THREADS, Thread},
 };
@@ -129,11 +129,12 @@ fn sched_process_fork(context: BtfTracePointContext) -> Result<(), Miss> {
         return Ok(());
     }
     let child = add(task, parent.facts.by_descent)?;
+    subprocess::lend(parent, child);
     // A forked interpreter runs on at once. Go's probes belong to one process, and its children only exec.
     if let Some(reader) = entry(&READERS, &parent.facts.id)
         && reader.runtime != Runtime::GO
     {
-        child.route = parent.route;
+        child.program.route = parent.program.route;
         if !put(&READERS, &child.facts.id, reader) {
             aya_log_ebpf::debug!(
                 &context,
@@ -167,12 +168,10 @@ fn sched_process_exec(context: BtfTracePointContext) -> Result<(), Miss> {
     process.facts = Facts {
         id: process.facts.id.after_exec(),
         forked: 0,
-        go: Zeroable::zeroed(),
+        habits: Zeroable::zeroed(),
         ..process.facts
     };
-    process.open_spans = 0;
-    process.runs_go = 0;
-    process.route = Zeroable::zeroed();
+    process.program = Zeroable::zeroed();
     announce(&process.facts);
     Ok(())
 }

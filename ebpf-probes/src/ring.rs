@@ -7,7 +7,9 @@ use aya_ebpf::{
     maps::RingBuf,
 };
 
-use crate::maps::setting;
+use kernspan_common::record::{Counter, Verdict};
+
+use crate::maps::{count, setting};
 
 /// The agent sets the size.
 #[map]
@@ -72,4 +74,11 @@ pub fn push<T: Copy>(record: &T) -> bool {
         true
     });
     written == Written::Yes
+}
+
+#[inline(always)]
+pub fn push_verdict(verdict: &Verdict) {
+    if !push(verdict) {
+        count(Counter::NoteLost, 1);
+    }
 }

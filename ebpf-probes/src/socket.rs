@@ -1,4 +1,4 @@
-//! A call's peer: from its socket, or from the address that it was given or gave back.
+//! Sockets, and a call's peer: from its socket, or from the address that it was given or gave back.
 
 use bytemuck::Zeroable;
 use kernspan_common::{
@@ -25,6 +25,54 @@ const AF_INET6: u16 = 10;
 /// `sun_path` is 108 bytes, after the family.
 const SUN_PATH: u64 = 2;
 const SUN_PATH_SIZE: u64 = 108;
+
+const SOCK_STREAM: u16 = 1;
+
+/// A stream socket.
+#[derive(Clone, Copy)]
+pub struct Stream {
+    socket: u64,
+    /// Its identity in one process, whichever descriptor it is reached by.
+    pub key: u64,
+}
+
+impl Stream {
+    #[inline(always)]
+    pub fn new(socket: u64, key: u64) -> Result<Self, Miss> {
+        match Kernel.at(socket, offset!(socket_type))? {
+            SOCK_STREAM => Ok(Self { socket, key }),
+            _ => Err(Miss::NoSpan),
+        }
+    }
+
+    /// Whether it came from `accept`, at any time and in any process. Such a socket is a copy of its listener, with
+    /// that one's backlog or, for Unix, its address. Fails for an end of a socket pair, which is neither side.
+    #[inline(always)]
+    pub fn was_accepted(self) -> Result<bool, Miss> {
+        let sock = Kernel.word(self.socket, offset!(socket_sock))?;
+        if Kernel.at::<u16>(sock, offset!(sock_family))? != AF_UNIX {
+            return Ok(Kernel.at::<u32>(sock, offset!(sock_backlog))? != 0);
+        }
+        if offset!(unix_peer) == ABSENT {
+            return Err(Miss::NoSpan);
+        }
+        let has_address = |sock| {
+            Kernel
+                .word(sock, offset!(unix_address))
+                .map(|address| address != 0)
+        };
+        let peer = Kernel.word(sock, offset!(unix_peer))?;
+        if peer != 0 && has_address(peer)? {
+            Ok(false)
+        } else if has_address(sock)? {
+            Ok(true)
+        } else if peer == 0 {
+            Ok(false)
+        } else {
+            Err(Miss::NoSpan)
+        }
+    }
+}
 
 /// Takes the peer from a `struct socket`, if it has one.
 #[inline(always)]

@@ -6,20 +6,18 @@
 use aya_ebpf::{bindings::pt_regs, macros::btf_tracepoint, programs::BtfTracePointContext};
 use bytemuck::Zeroable;
 use kernspan_common::{
-    context::{Attribution, Miss, Parent, Witness},
-    memory::Memory,
-    process::{BEGIN_CALL_SLOT, ProcessId, Runtime},
+    context::{Attribution, Miss},
+    process::{BEGIN_CALL_SLOT, Runtime, SUBPROCESS_SLOT},
     record::{Counter, I386_CALL, Kind, Subject},
     shape::{Operand, Peer, Role, SHAPES, Shape},
 };
 
 use crate::{
-    argument,
-    bpf::{self, User},
+    argument, bpf, connection,
     descriptor::File,
     fold,
     maps::{ENTER_PROGRAMS, PROCESSES, READERS, count, count_miss, entry, setting},
-    socket,
+    socket, subprocess,
     task::{Task, current_ids},
     thread::{THREADS, Thread},
 };
@@ -38,18 +36,21 @@ fn sys_enter(context: BtfTracePointContext) {
     // The kernel may have skipped the program at the last exit.
     Thread::leave_call(tid);
     let Some(process) = entry(&PROCESSES, &global_pid)
-        .filter(|process| process.runs_go == 0 || process.open_spans != 0)
+        .filter(|process| process.program.runs_go == 0 || process.program.open_spans != 0)
     else {
         return;
     };
     let Some(reader) = entry(&READERS, &process.facts.id) else {
+        if process.borrowed.parent.span_id != 0 {
+            hand_over(&context, SUBPROCESS_SLOT);
+        }
         return;
     };
     if reader.runtime == Runtime::GO {
-        if process.runs_go == 0 {
-            process.runs_go = 1;
+        if process.program.runs_go == 0 {
+            process.program.runs_go = 1;
         }
-        if process.open_spans == 0 {
+        if process.program.open_spans == 0 {
             return;
         }
     } else if shape_of(context.arg(1)).role == Role::EPOLL_WAIT
@@ -57,35 +58,17 @@ fn sys_enter(context: BtfTracePointContext) {
     {
         thread.callback_span = 0;
     }
+    if process.program.loans != 0 {
+        subprocess::review_loans(process);
+    }
     hand_over(&context, reader.runtime.0);
 }
 
+/// Returns only if there is no such program.
 #[inline(always)]
-fn hand_over(context: &BtfTracePointContext, slot: u32) {
+pub fn hand_over(context: &BtfTracePointContext, slot: u32) {
     // SAFETY: the caller holds no reference that the kernel would have to release.
     unsafe { ENTER_PROGRAMS.tail_call(context, slot) };
-}
-
-/// Notes the parent of the call that is being entered, for `begin_call`.
-#[inline(always)]
-pub fn set_parent(
-    process: ProcessId,
-    parent: &Parent,
-    attribution: Attribution,
-    witness: Witness,
-) -> Result<(), Miss> {
-    let Some(thread) = Thread::get_or_create(current_ids().1) else {
-        count(Counter::ThreadTableFull, 1);
-        return Err(Miss::NoSpan);
-    };
-    if thread.call.key.process != process {
-        thread.call.tid = Task::current().id_for_agent().unwrap_or(0);
-    }
-    thread.call.key.process = process;
-    thread.call.key.parent = *parent;
-    thread.call.key.attribution = attribution as u8;
-    thread.witness = witness;
-    Ok(())
 }
 
 /// Ends a runtime's program: goes on to `begin_call` if it has set a parent, else counts why not.
@@ -106,14 +89,7 @@ fn begin_call(context: BtfTracePointContext) -> Result<(), Miss> {
     if shape.role == Role::NO_RETURN {
         return Ok(());
     }
-    let registers = registers(&context);
-    thread.arguments[0] = registers.rdi;
-    thread.arguments[1] = registers.rsi;
-    thread.arguments[2] = registers.rdx;
-    thread.arguments[3] = registers.r10;
-    thread.arguments[4] = registers.r8;
-    thread.arguments[5] = registers.r9;
-    thread.shape = shape;
+    note_arguments(&context, thread, shape);
     thread.call.key.number = number;
     thread.call.key.subject = Subject::zeroed();
 
@@ -136,7 +112,7 @@ fn begin_call(context: BtfTracePointContext) -> Result<(), Miss> {
     {
         thread.callback_span = span;
     }
-    if thread.callback_span == span {
+    if in_context && thread.callback_span == span {
         count(Counter::EventLoopCallback, 1);
         return Ok(());
     }
@@ -162,9 +138,13 @@ fn sys_exit(context: BtfTracePointContext) {
     if registers(&context).orig_rax as u32 != thread.call.key.number & !I386_CALL {
         return;
     }
-    let Witness { address, value } = thread.witness;
-    if address != 0 && User.word(address, 0) != Ok(value) {
+    if !thread.parent_lasted() {
         return count(Counter::OutlivedParent, 1);
+    }
+    if (thread.reads_ahead != 0 && thread.call.value != 0)
+        || (thread.connection != 0 && !connection::finish(thread))
+    {
+        return;
     }
 
     let shape = thread.shape;
@@ -179,6 +159,35 @@ fn sys_exit(context: BtfTracePointContext) {
         matches!(shape.operand, Operand::PATH | Operand::PATH_AT) && shape.role != Role::EXEC;
     if !has_path || !argument::write_call_with_path(thread) {
         fold::add(thread);
+    }
+}
+
+#[inline(always)]
+pub fn note_arguments(context: &BtfTracePointContext, thread: &mut Thread, shape: Shape) {
+    let registers = registers(context);
+    thread.arguments[0] = registers.rdi;
+    thread.arguments[1] = registers.rsi;
+    thread.arguments[2] = registers.rdx;
+    thread.arguments[3] = registers.r10;
+    thread.arguments[4] = registers.r8;
+    thread.arguments[5] = registers.r9;
+    thread.shape = shape;
+}
+
+/// The shape of the call that is being entered, taken to be a 64-bit one.
+#[inline(always)]
+pub fn entering(context: &BtfTracePointContext) -> Shape {
+    shape_of(context.arg(1))
+}
+
+/// The file that such a call sends to, receives from, connects or closes.
+#[inline(always)]
+pub fn endpoint(context: &BtfTracePointContext) -> Result<File, Miss> {
+    match entering(context).role {
+        Role::SEND | Role::RECEIVE | Role::CONNECT | Role::CLOSE => {
+            File::of_descriptor(registers(context).rdi)
+        }
+        _ => Err(Miss::NoSpan),
     }
 }
 

@@ -1,12 +1,21 @@
-//! The state of each thread that has made a call under a sampled span.
+//! The state of each thread that has made a call under a sampled span, or on a socket whose owner is followed.
 
 use aya_ebpf::{bindings::BPF_F_NO_PREALLOC, macros::map, maps::HashMap};
 use bytemuck::{Pod, Zeroable};
-use kernspan_common::{context::Witness, record::Call, shape::Shape};
+use kernspan_common::{
+    connection::Worker,
+    context::{Attribution, Miss, Parent, Witness},
+    process::ProcessId,
+    record::{Call, Counter, Proviso},
+    shape::Shape,
+};
 
 use crate::{
-    bpf,
-    maps::{entry, put},
+    bpf::{self, User},
+    go,
+    maps::{count, entry, put},
+    subprocess,
+    task::{Task, current_ids},
 };
 
 /// By global thread id.
@@ -25,7 +34,16 @@ static mut IN_CALL: [[u64; 8]; SLOTS] = [[0; 8]; SLOTS];
 pub struct Thread {
     /// 1 from the entry of a call that has a parent until its exit.
     in_call: u32,
+    /// 1 if its process had lent a span to a subprocess when the call began.
+    pub has_loans: u8,
+    /// 1 if the call reads for a connection's owner that has ended.
+    pub owner_ended: u8,
+    /// 1 if any bytes that the call reads may be the next request's.
+    pub reads_ahead: u16,
     pub shape: Shape,
+    /// The key of the connection that waits for the call's outcome; else 0.
+    pub connection: u64,
+    pub worker: Worker,
     pub arguments: [u64; 8],
     pub witness: Witness,
     /// The span under which an event loop last read, until the end of that turn of the loop; else 0.
@@ -39,18 +57,77 @@ pub struct Thread {
 
 impl Thread {
     #[inline(always)]
-    pub fn get_or_create(tid: u32) -> Option<&'static mut Self> {
+    pub fn current_or_new() -> Result<&'static mut Self, Miss> {
         static BLANK: Thread = bytemuck::zeroed();
-        entry(&THREADS, &tid).or_else(|| {
+        let tid = current_ids().1;
+        let thread = entry(&THREADS, &tid).or_else(|| {
             put(&THREADS, &tid, &BLANK);
             entry(&THREADS, &tid)
+        });
+        thread.ok_or_else(|| {
+            count(Counter::ThreadTableFull, 1);
+            Miss::NoSpan
         })
+    }
+
+    /// Notes the parent of the call that is being entered, for `begin_call`.
+    #[inline(always)]
+    pub fn set_parent(
+        &mut self,
+        (process, parent): (ProcessId, &Parent),
+        attribution: Attribution,
+        terms: (Proviso, u64),
+    ) {
+        self.call.key.parent = *parent;
+        self.set_terms(process, attribution, terms);
+    }
+
+    /// The same, for a parent that is in place.
+    #[inline(always)]
+    pub fn set_terms(
+        &mut self,
+        process: ProcessId,
+        attribution: Attribution,
+        (proviso, batch): (Proviso, u64),
+    ) {
+        if self.call.key.process != process {
+            self.call.tid = Task::current().id_for_agent().unwrap_or(0);
+        }
+        let key = &mut self.call.key;
+        (key.process, key.attribution) = (process, attribution as u8);
+        (key.proviso, key.batch, key.subprocess) = (proviso, batch, Zeroable::zeroed());
+        (self.connection, self.reads_ahead) = (0, 0);
     }
 
     #[inline(always)]
     pub fn enter_call(&mut self, tid: u32) {
         self.in_call = 1;
         bpf::fetch_add(slot(tid), 1);
+    }
+
+    /// Whether the parent is open at the end of the system call, where that matters and is in doubt.
+    #[inline(always)]
+    pub fn parent_lasted(&mut self) -> bool {
+        let key = &self.call.key;
+        if key.attribution != Attribution::Context as u8 {
+            return key.attribution != Attribution::Inherited as u8 || self.parent_is_open();
+        }
+        let lasted = self.witness.holds_while_kept(&User);
+        if lasted && self.has_loans != 0 {
+            subprocess::seen_open(key);
+        }
+        lasted
+    }
+
+    /// Whether the parent is open, at any time after the call. A loan's verdict has the last word.
+    #[inline(always)]
+    pub fn parent_is_open(&mut self) -> bool {
+        let key = &mut self.call.key;
+        match key.proviso {
+            Proviso::NONE => self.witness.holds(&User),
+            Proviso::LOAN => subprocess::date_call(key),
+            _ => go::is_open(key),
+        }
     }
 
     /// The thread, if it was in a traced call; it no longer is.

@@ -13,14 +13,14 @@ use aya_ebpf::{
 };
 use bytemuck::{Pod, Zeroable};
 use kernspan_common::{
-    context::{Miss, Witness},
+    context::Miss,
     memory::Memory,
     record::{CallKey, Counter, Subject},
     uring::{self, ACCEPT, CLOSE, CONNECT, OPENAT, OPENAT2, SEND, URING_OPERATION},
 };
 
 use crate::{
-    bpf::{self, Kernel, User},
+    bpf::{self, Kernel},
     descriptor::File,
     fold,
     maps::{PROCESSES, count, entry, for_each, offset, put},
@@ -184,8 +184,9 @@ fn report(request: Request, operation: &mut Thread) -> Result<(), Miss> {
 
     // A process's own threads and io_uring workers complete its operations, unless it has exited or exec'd.
     let process = entry(&PROCESSES, &current_ids().0);
-    if process.is_none_or(|process| process.facts.id != operation.call.key.process)
-        || !parent_lasted(operation)
+    let owner = operation.call.key.process;
+    if process.is_none_or(|process| process.facts.id != owner && process.borrowed.lender != owner)
+        || !operation.parent_is_open()
     {
         count(Counter::OutlivedParent, 1);
         return Ok(());
@@ -195,12 +196,6 @@ fn report(request: Request, operation: &mut Thread) -> Result<(), Miss> {
     }
     fold::write(&operation.call);
     Ok(())
-}
-
-#[inline(always)]
-fn parent_lasted(operation: &Thread) -> bool {
-    let Witness { address, value } = operation.witness;
-    address == 0 || User.word(address, 0) == Ok(value)
 }
 
 /// Frees the entries whose completions went unseen, as those that overflow a ring's queue do.

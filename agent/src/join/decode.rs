@@ -1,14 +1,14 @@
 //! From the ring's bytes to typed records, with no copy.
 
 use bytemuck::Pod;
-use kernspan_common::record::{Call, Kind, Name, Resource, SpanEnd};
+use kernspan_common::record::{Call, Kind, Name, Resource, Verdict};
 
 pub enum Record<'a> {
     /// With its path argument, or an empty tail.
     Call(&'a Call, &'a [u8]),
     Name(&'a Name, &'a [u8]),
     Resource(&'a Resource),
-    SpanEnd(&'a SpanEnd),
+    Verdict(&'a Verdict),
     Swept,
 }
 
@@ -24,7 +24,7 @@ pub fn decode(bytes: &[u8]) -> Option<Record<'_>> {
             Record::Name(name, tail.get(..name.length as usize)?)
         }
         Kind::RESOURCE => Record::Resource(split(bytes)?.0),
-        Kind::SPAN_END => Record::SpanEnd(split(bytes)?.0),
+        Kind::VERDICT => Record::Verdict(split(bytes)?.0),
         Kind::SWEPT => Record::Swept,
         _ => return None,
     })

@@ -1,6 +1,7 @@
 //! Turns records into spans. It does no I/O and reads no clock: its time is the sweeps that the records mark.
 
 mod decode;
+mod held;
 mod hold;
 mod paths;
 mod recent;
@@ -12,13 +13,19 @@ mod tests;
 use std::{net::SocketAddr, num::NonZeroU32, sync::Arc};
 
 pub use decode::{Record, decode};
-use kernspan_common::{context::Attribution, process::ProcessId, record::Call};
+use kernspan_common::{
+    context::Attribution,
+    process::ProcessId,
+    record::{Call, Subprocess},
+};
 pub use services::{Naming, Surroundings, names_service};
 pub use span::{KernelSpan, Resource, Subject};
 
 use self::{
-    hold::{Calls, Hold, ParentKey, Totals},
+    held::{Calls, Totals, What},
+    hold::{Hold, ParentKey},
     paths::Paths,
+    recent::Recent,
     services::Services,
 };
 use crate::{
@@ -81,6 +88,8 @@ pub struct Join {
     paths: Paths,
     services: Services,
     hold: Hold,
+    /// By lender, its resource's address, and borrower.
+    borrowed: Recent<(ProcessId, u64, Subprocess), Arc<Resource>, { 1 << 18 }>,
     otlp_peers: Vec<SocketAddr>,
     account: Arc<Account>,
     /// Processes that have ended, and the sweeps left until their last records are in.
@@ -94,6 +103,7 @@ impl Join {
             paths: Paths::default(),
             services: Services::new(config.naming),
             hold: Hold::new(config.detail, Arc::clone(&account)),
+            borrowed: Recent::default(),
             otlp_peers: config.otlp_peers,
             account,
             ended: Vec::new(),
@@ -116,14 +126,16 @@ impl Join {
             Some(Record::Call(call, tail)) => self.call(call, tail, clock),
             Some(Record::Name(name, text)) => self.paths.learn(name, text),
             Some(Record::Resource(resource)) => self.services.learn(resource),
-            Some(Record::SpanEnd(end)) => {
+            Some(Record::Verdict(verdict)) => {
                 let parent = ParentKey {
-                    process: end.process,
-                    trace_id: end.trace_id,
-                    span_id: end.span_id,
+                    process: verdict.process,
+                    trace_id: verdict.trace_id,
+                    span_id: verdict.span_id,
+                    proviso: verdict.proviso,
+                    batch: verdict.batch,
                 };
                 self.hold
-                    .span_ended(parent, end.confirmed != 0, &mut self.released);
+                    .judge(parent, verdict.confirmed != 0, &mut self.released);
             }
             Some(Record::Swept) => {
                 self.hold.sweep(&mut self.released);
@@ -164,11 +176,14 @@ impl Join {
             process: key.process,
             trace_id: key.parent.trace_id,
             span_id: key.parent.span_id,
+            proviso: key.proviso,
+            batch: key.batch,
         };
         let calls = Calls {
             resource: key.parent.resource,
-            attribution,
-            what: hold::What {
+            what: What {
+                attribution,
+                subprocess: key.subprocess,
                 call: Syscall(key.number),
                 errno: Errno::from_record(key.errno),
                 subject,
@@ -208,17 +223,30 @@ impl Join {
             parent,
             Calls {
                 resource,
-                attribution,
                 what,
                 totals,
             },
         ) in self.released.drain(..)
         {
-            let Some(resource) = self.services.resource(parent.process, resource) else {
+            let key = (parent.process, resource, what.subprocess);
+            let Some(mut resource) = self.services.resource(parent.process, resource) else {
                 self.account
                     .add_missing(SERVICE_UNKNOWN, totals.count.into());
                 continue;
             };
+            if what.subprocess.pid != 0 {
+                resource = self.borrowed.get(key).unwrap_or_else(|| {
+                    let Subprocess { pid, vpid } = what.subprocess;
+                    let own = Arc::new(Resource {
+                        pid,
+                        vpid,
+                        ..Resource::clone(&resource)
+                    });
+                    self.borrowed
+                        .insert(key, Arc::clone(&own), 128 * own.attributes.len());
+                    own
+                });
+            }
             if totals.count > 1 {
                 self.account.add_folded((totals.count - 1).into());
             }
@@ -228,7 +256,7 @@ impl Join {
                 parent_id: parent.span_id.to_ne_bytes(),
                 call: what.call,
                 subject: what.subject,
-                attribution,
+                attribution: what.attribution,
                 start: totals.start,
                 end: totals.end,
                 count: totals.count,

@@ -1,7 +1,7 @@
 use bytemuck::{Pod, Zeroable};
 use kernspan_common::{
     context::Parent,
-    record::{self, Kind, Name, NameForm, SLOW_CALL_NS, SpanEnd, SubjectKind},
+    record::{self, Kind, Name, NameForm, Proviso, SLOW_CALL_NS, SubjectKind, Verdict},
 };
 
 use super::*;
@@ -39,6 +39,9 @@ fn call(attribution: Attribution, span_id: u64) -> Call {
         resource: 0,
     };
     call.key.attribution = attribution as u8;
+    if attribution == GO {
+        call.key.proviso = Proviso::SPAN_END;
+    }
     call
 }
 
@@ -113,14 +116,16 @@ impl Rig {
     }
 
     fn end(&mut self, span_id: u64, confirmed: bool) {
+        self.judge(&call(GO, span_id), confirmed);
+    }
+
+    fn judge(&mut self, Call { key, .. }: &Call, confirmed: bool) {
         self.send(
-            &SpanEnd {
-                kind: Kind::SPAN_END,
-                confirmed: confirmed.into(),
-                process: process(),
-                trace_id: [1, 2],
-                span_id,
-            },
+            &Verdict::on(
+                (key.process, &key.parent),
+                (key.proviso, key.batch),
+                confirmed,
+            ),
             b"",
         );
     }
@@ -396,4 +401,51 @@ fn random_records_never_panic() {
         rig.send(&random.u32(..7), &body);
     }
     assert!(rig.missing().iter().any(|&(name, _)| name == "bad_record"));
+}
+
+fn with_terms(attribution: Attribution, proviso: Proviso, batch: u64) -> Call {
+    let mut call = call(attribution, 1);
+    (call.key.proviso, call.key.batch) = (proviso, batch);
+    call
+}
+
+#[test]
+fn each_heir_has_its_own_verdict_and_the_confirmed_fold_together() {
+    let mut rig = Rig::new(Detail::Folded);
+    let heirs = [1, 2, 3, 4].map(|id| with_terms(Attribution::Inherited, Proviso::HEIR, id));
+    heirs.iter().for_each(|heir| rig.send(heir, b""));
+    rig.judge(&heirs[0], true);
+    rig.judge(&heirs[1], false);
+    rig.judge(&heirs[2], true);
+    // The kernel writes a fold after the verdict.
+    rig.send(&heirs[2], b"");
+    rig.sweep(10);
+    assert_eq!(rig.counts(), [3]);
+    assert_eq!(rig.missing(), [("goroutine_outlived_span", 1)]);
+}
+
+#[test]
+fn a_verdict_settles_a_call_that_comes_after_it_in_any_detail() {
+    for detail in [Detail::Folded, Detail::Calls] {
+        let mut rig = Rig::new(detail);
+        rig.end(1, true);
+        rig.send(&with_terms(Attribution::Socket, Proviso::SPAN_END, 0), b"");
+        rig.sweep(10);
+        assert_eq!(rig.counts(), [1]);
+    }
+}
+
+#[test]
+fn a_subprocess_has_the_lenders_service_and_its_own_pid_and_folds() {
+    let mut rig = Rig::new(Detail::Folded);
+    let mut borrowed = with_terms(Attribution::Inherited, Proviso::LOAN, 0);
+    borrowed.key.subprocess = Subprocess { pid: 70, vpid: 7 };
+    rig.send(&call(PYTHON, 1), b"");
+    rig.send(&borrowed, b"");
+    rig.judge(&borrowed, true);
+    rig.sweep(10);
+    rig.spans.sort_by_key(|span| span.resource.pid);
+    let [own, borrowed] = [0, 1].map(|index| &rig.spans[index].resource);
+    assert_eq!((borrowed.pid, borrowed.vpid), (70, 7));
+    assert_eq!(borrowed.attributes, own.attributes);
 }

@@ -133,6 +133,22 @@ const COUNTED: [(Counter, Reason); Counter::COUNT as usize] = [
             "an event loop's reads, and the callbacks that they run, were left out, as they may be for any request",
         ),
     ),
+    (
+        Counter::SharedConnection,
+        reason(
+            Withheld,
+            "shared_connection",
+            "calls were left out, as their connection carries several requests at once",
+        ),
+    ),
+    (
+        Counter::OwnerTableFull,
+        reason(
+            Lost,
+            "owner_table_full",
+            "more than 16,384 Go connections are in use, or 256 spans of one process have subprocesses, and some get no calls; sample fewer traces",
+        ),
+    ),
 ];
 
 const SKIPPED: Reason = reason(

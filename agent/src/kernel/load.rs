@@ -8,10 +8,10 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use kernspan_common::kernel_offsets::KernelOffsets;
-use kernspan_common::process::{BEGIN_CALL_SLOT, Runtime};
+use kernspan_common::process::{BEGIN_CALL_SLOT, CONNECTION_SLOT, Runtime, SUBPROCESS_SLOT};
 
 use super::{
-    Clock, Counters, GoProbe, Kernel, Loaded, Plain, Ring, btf,
+    Clock, Counters, Kernel, Loaded, Plain, Probe, Ring, btf,
     host::{self, Verdict},
     program, shapes,
     uprobe::Detacher,
@@ -24,7 +24,9 @@ pub(super) const PROCESS_HOOKS: [&str; 3] = [
 ];
 
 /// The programs that `sys_enter` hands over to.
-const ENTER_PROGRAMS: [(u32, &str); 3] = [
+const ENTER_PROGRAMS: [(u32, &str); 5] = [
+    (CONNECTION_SLOT, "connection_enter"),
+    (SUBPROCESS_SLOT, "subprocess_enter"),
     (BEGIN_CALL_SLOT, "begin_call"),
     (Runtime::GO.0, "go_enter"),
     (Runtime::PYTHON.0, "python_enter"),
@@ -119,7 +121,7 @@ fn verify(programs: &mut Ebpf, uring_hooks: &[(&str, &str)]) -> Result<()> {
             program::<BtfTracePoint>(programs, name)?.load(hook, &btf),
         )?;
     }
-    for name in GoProbe::PROGRAMS {
+    for name in Probe::PROGRAMS {
         verified(name, program::<UProbe>(programs, name)?.load())?;
     }
     verified(

@@ -66,23 +66,27 @@ struct Loaded {
     _handed_over: ProgramArray<MapData>,
 }
 
-/// The programs that can be put on a Go function.
+/// The programs that can be put on a function.
 #[derive(Clone, Copy, Debug)]
-pub enum GoProbe {
+pub enum Probe {
     SpanStarted,
     SpanEnded,
     AnyStart,
     UnsampledEnded,
     RoundTrip,
+    ConnectionTaken,
+    PythonVariableSet,
 }
 
-impl GoProbe {
-    const PROGRAMS: [&str; 5] = [
+impl Probe {
+    const PROGRAMS: [&str; 7] = [
         "go_span_started",
         "go_span_ended",
         "go_any_start",
         "go_unsampled_ended",
         "go_round_trip",
+        "go_connection_taken",
+        "python_variable_set",
     ];
 }
 
@@ -217,14 +221,14 @@ impl Kernel {
     }
 
     /// Probes `offset` of `executable`, in process `pid` alone, as one of the probes numbered `set`.
-    pub fn attach_go_probe(
+    pub fn attach_probe(
         &self,
-        probe: GoProbe,
+        probe: Probe,
         (executable, offset): (&File, u64),
         (pid, set): (NonZeroU32, u32),
     ) -> Result<Uprobe> {
         self.attach_uprobe(
-            GoProbe::PROGRAMS[probe as usize],
+            Probe::PROGRAMS[probe as usize],
             (executable, offset),
             (pid, set),
         )

@@ -1,6 +1,6 @@
 //! Which argument of each system call is its path, descriptor or peer.
 
-use kernspan_common::shape::{Operand, Peer, Role, SHAPES, Shape};
+use kernspan_common::shape::{Buffer, Operand, Peer, Role, SHAPES, Shape};
 use syscalls::Sysno::{self, *};
 
 pub fn table() -> [Shape; SHAPES] {
@@ -12,6 +12,8 @@ pub fn table() -> [Shape; SHAPES] {
                 argument,
                 peer: peer(call),
                 role: role(call),
+                buffer: buffer(call),
+                _padding: [0; 3],
             }
         })
     })
@@ -62,9 +64,23 @@ fn peer(call: Sysno) -> Peer {
 fn role(call: Sysno) -> Role {
     match call {
         read | readv | recvfrom | recvmsg | recvmmsg | accept | accept4 => Role::RECEIVE,
+        write | writev | sendto | sendmsg | sendmmsg | sendfile => Role::SEND,
+        connect => Role::CONNECT,
+        close => Role::CLOSE,
+        listen => Role::LISTEN,
+        epoll_ctl => Role::WATCH,
         execve | execveat => Role::EXEC,
         exit | exit_group | rt_sigreturn => Role::NO_RETURN,
         epoll_wait | epoll_pwait | epoll_pwait2 => Role::EPOLL_WAIT,
         _ => Role::OTHER,
+    }
+}
+
+fn buffer(call: Sysno) -> Buffer {
+    match call {
+        read | write | recvfrom | sendto => Buffer::PLAIN,
+        readv | writev => Buffer::VECTOR,
+        recvmsg | sendmsg => Buffer::MESSAGE,
+        _ => Buffer::NONE,
     }
 }

@@ -18,7 +18,7 @@ use kernspan_common::{
 };
 
 use crate::{
-    kernel::{GoProbe, Kernel, Uprobe},
+    kernel::{Kernel, Probe, Uprobe},
     runtime::GoProgram,
 };
 
@@ -80,18 +80,25 @@ impl GoProbes {
         let round_trips = sites
             .round_trips
             .iter()
-            .map(|&site| (GoProbe::RoundTrip, site));
+            .map(|&site| (Probe::RoundTrip, site));
+        let taken = sites
+            .connection_taken
+            .map(|site| (Probe::ConnectionTaken, site));
         let spans = [
-            (GoProbe::SpanStarted, sites.span_started),
-            (GoProbe::SpanEnded, sites.span_ended),
+            (Probe::SpanStarted, sites.span_started),
+            (Probe::SpanEnded, sites.span_ended),
         ];
-        probes.on_recording = probes.attach_all(kernel, round_trips.chain(spans))?;
+        probes.on_recording = probes.attach_all(kernel, round_trips.chain(taken).chain(spans))?;
         probes.arm(kernel, Arming(1))?;
         Ok(probes)
     }
 
     pub fn are_for(&self, pid: NonZeroU32, program: &GoProgram) -> bool {
         self.pid == pid && self.program.identity == program.identity
+    }
+
+    pub fn shortfalls(&self) -> &[String] {
+        &self.program.binary.shortfalls
     }
 
     /// Ties the probes to the process that is now known to run their program.
@@ -104,7 +111,7 @@ impl GoProbes {
 
     /// Takes the probes on every start off, or puts them back, as the process's spans so far call for.
     pub fn adjust(&mut self, kernel: &Kernel, facts: &Facts) -> Result<()> {
-        let habits = facts.go;
+        let habits = facts.habits.go;
         let more_than_a_server =
             habits.mixes_sampling != 0 || habits.other_spans != self.other_spans;
         self.other_spans = habits.other_spans;
@@ -146,11 +153,10 @@ impl GoProbes {
         let sites = &self.program.binary.sites;
         let ends = sites
             .unsampled_ended
-            .map(|site| (GoProbe::UnsampledEnded, site));
+            .map(|site| (Probe::UnsampledEnded, site));
         self.on_every_start = self.attach_all(
             kernel,
-            ends.into_iter()
-                .chain([(GoProbe::AnyStart, sites.any_start)]),
+            ends.into_iter().chain([(Probe::AnyStart, sites.any_start)]),
         )?;
         self.arming = arming;
         self.set_reader(kernel)
@@ -159,10 +165,10 @@ impl GoProbes {
     fn attach_all(
         &self,
         kernel: &Kernel,
-        sites: impl Iterator<Item = (GoProbe, u64)>,
+        sites: impl Iterator<Item = (Probe, u64)>,
     ) -> Result<Vec<Uprobe>> {
         let attached = sites.map(|(probe, site)| {
-            kernel.attach_go_probe(probe, (&self.program.file, site), (self.pid, self.set))
+            kernel.attach_probe(probe, (&self.program.file, site), (self.pid, self.set))
         });
         attached.collect()
     }

@@ -3,6 +3,7 @@
 mod go_probes;
 mod options;
 mod pump;
+mod python_probe;
 mod scope;
 mod target;
 mod targets;

@@ -16,7 +16,7 @@ use kernspan_common::process::{Facts, Reader, Runtime};
 use nix::unistd::Pid;
 use parking_lot::Mutex;
 
-use super::{Options, go_probes::GoProbes, pump::Notices};
+use super::{Options, go_probes::GoProbes, pump::Notices, python_probe::PythonProbe};
 use crate::{
     join::{Notice, Surroundings},
     kernel::Kernel,
@@ -56,7 +56,7 @@ pub struct Shared {
 enum State {
     Unread { retry: Duration },
     Go(GoProbes),
-    Python(python::Interpreter),
+    Python(python::Interpreter, PythonProbe),
     Refused,
 }
 
@@ -129,7 +129,10 @@ impl Target {
                 probes.adjust(&shared.kernel, &self.facts)?;
                 Ok(probes.next_adjustment())
             }
-            State::Python(interpreter) => {
+            State::Python(interpreter, probe) => {
+                if let Some(pid) = NonZeroU32::new(self.facts.pid) {
+                    probe.adjust(&shared.kernel, (pid, interpreter), self.facts.habits.python)?;
+                }
                 let now = Instant::now();
                 let grace_is_over = self.warn_at.take_if(|time| *time <= now).is_some();
                 if grace_is_over
@@ -147,7 +150,7 @@ impl Target {
 
     /// Whether the lack of an SDK deserves a warning.
     fn expects_sdk(&self, shared: &Shared) -> bool {
-        !shared.all
+        !shared.all && self.facts.borrows_span == 0
     }
 
     fn refuse(&mut self, shared: &Shared, problem: &str) {
@@ -207,6 +210,9 @@ impl Target {
                     }
                 };
                 probes.serve(kernel, facts.id)?;
+                probes.shortfalls().iter().for_each(|shortfall| {
+                    shared.warn(facts, &format!("is traced, but {shortfall}"))
+                });
                 State::Go(probes)
             }
             Found::Python(interpreter) => {
@@ -216,7 +222,7 @@ impl Target {
                     ..Reader::zeroed()
                 };
                 kernel.set_reader(facts.id, reader)?;
-                State::Python(interpreter)
+                State::Python(interpreter, PythonProbe::default())
             }
         };
         log::debug!("tracing pid {pid}");

@@ -7,6 +7,8 @@ mod service;
 use bytemuck::{Pod, Zeroable};
 pub use service::{Attribute, Service, Text};
 
+use crate::memory::Memory;
+
 /// A sampled, open span of the application.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
@@ -39,19 +41,28 @@ pub enum Miss {
 
 /// How a call's parent is known.
 #[repr(u8)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Attribution {
     /// The SDK's current span.
     Context = 1,
     /// This goroutine started the span, made the call and ended the span.
     Goroutine = 2,
+    /// A goroutine or a process that was started in the span made the call.
+    Inherited = 3,
+    /// The span owns the connection.
+    Socket = 4,
 }
 
 impl Attribution {
     pub fn from_record(value: u8) -> Option<Self> {
-        [Self::Context, Self::Goroutine]
-            .into_iter()
-            .find(|attribution| *attribution as u8 == value)
+        [
+            Self::Context,
+            Self::Goroutine,
+            Self::Inherited,
+            Self::Socket,
+        ]
+        .into_iter()
+        .find(|attribution| *attribution as u8 == value)
     }
 
     /// The value of `kernel.attribution`.
@@ -59,16 +70,35 @@ impl Attribution {
         match self {
             Self::Context => "context",
             Self::Goroutine => "goroutine",
+            Self::Inherited => "inherited",
+            Self::Socket => "socket",
         }
     }
 }
 
-/// A word of the process that keeps its value while the parent is open. Address 0 stands for none.
+/// Words of the process that keep their values while the parent is open, each as its address and value. The first
+/// changes when the span ends; the others tell it from a later span in the same memory.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-pub struct Witness {
-    pub address: u64,
-    pub value: u64,
+pub struct Witness(pub [[u64; 2]; 4]);
+
+impl Witness {
+    /// For a span that cannot have been freed since the witness was taken.
+    #[inline(always)]
+    pub fn holds_while_kept(&self, memory: &impl Memory) -> bool {
+        Self::has(memory, self.0[0])
+    }
+
+    #[inline(always)]
+    pub fn holds(&self, memory: &impl Memory) -> bool {
+        let has = |index: usize| Self::has(memory, self.0[index]);
+        has(0) && has(1) && has(2) && has(3)
+    }
+
+    #[inline(always)]
+    fn has(memory: &impl Memory, [address, value]: [u64; 2]) -> bool {
+        memory.word(address, 0) == Ok(value)
+    }
 }
 
 /// The bit of the W3C trace flags that says the trace is sampled.

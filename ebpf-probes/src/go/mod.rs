@@ -2,6 +2,7 @@
 //!
 //! Each probe is on a method's prologue, where RAX holds the receiver and R14 the goroutine.
 
+mod claims;
 mod notes;
 
 use aya_ebpf::{
@@ -9,23 +10,25 @@ use aya_ebpf::{
     macros::{btf_tracepoint, uprobe},
     programs::{BtfTracePointContext, ProbeContext},
 };
-use bytemuck::Zeroable;
+use core::cell::Cell;
 use kernspan_common::{
     context::{
-        Attribution, Miss, Witness,
-        go::{Arming, Ending, Stack, Walker},
+        Attribution, Miss,
+        go::{Arming, Frame, Goroutine, Heirs, Shared, SpanKey, Stack, Walker},
     },
     process::{Process, ProcessId, Reader},
-    record::{Counter, Kind, SpanEnd},
+    record::{CallKey, Proviso, Verdict},
+    shape::{Operand, Role},
 };
 pub use notes::sweep;
 
 use self::notes::ProcessNotes;
 use crate::{
-    bpf::User,
-    maps::{PROCESSES, READERS, count, count_miss, current_target, entry, put},
+    bpf::{self, User},
+    maps::{PROCESSES, READERS, count_miss, current_target, entry, put},
     names, process, ring, syscall,
     task::{Task, current_ids},
+    thread::Thread,
 };
 
 /// What every probe starts from.
@@ -37,6 +40,7 @@ struct Probe {
     receiver: u64,
     g: u64,
     frame_pointer: u64,
+    place: u64,
 }
 
 impl Probe {
@@ -76,6 +80,7 @@ impl Probe {
             receiver: registers.rax,
             g: registers.r14,
             frame_pointer: registers.rbp,
+            place: registers.rip,
         })
     }
 
@@ -83,7 +88,7 @@ impl Probe {
     #[inline(always)]
     fn if_spans_open(context: &ProbeContext) -> Result<Self, Miss> {
         Self::new(context).and_then(|probe| {
-            if probe.process.open_spans == 0 {
+            if probe.process.program.open_spans == 0 {
                 Err(Miss::NoSpan)
             } else {
                 Ok(probe)
@@ -100,8 +105,8 @@ impl Probe {
 
     #[inline(always)]
     fn end_unsampled(&mut self) -> Result<(), Miss> {
-        if self.stack()?.end_unsampled() && self.process.facts.go.mixes_sampling == 0 {
-            self.process.facts.go.mixes_sampling = 1;
+        if self.stack()?.end_unsampled() && self.process.facts.habits.go.mixes_sampling == 0 {
+            self.process.facts.habits.go.mixes_sampling = 1;
             process::announce(&self.process.facts);
         }
         Ok(())
@@ -124,21 +129,38 @@ fn go_span_started(context: ProbeContext) -> u32 {
 #[inline(always)]
 fn span_started(context: &ProbeContext) -> Result<(), Miss> {
     let probe = Probe::new(context)?;
-    let stack = probe.stack()?;
+    let stack = probe
+        .notes
+        .stack(probe.walker.goroutine(probe.g)?, probe.reader);
     let span = probe
         .walker
         .started(probe.receiver, probe.frame_pointer)
         .inspect_err(|_| stack.push_unsampled())?;
     let needs_every_start = stack.push(&span);
+    let shared = &mut probe.process.program.go;
+    if shared.anchor == 0 {
+        shared.anchor = probe.place;
+    }
+    heirs(shared, &probe.walker, &stack).expect(SpanKey::of(&span.ids));
+    if span.is_server_root()
+        && let Ok((served, descriptor)) = probe.walker.served(probe.place, probe.frame_pointer)
+    {
+        let _ = claims::serve(
+            probe.process,
+            descriptor,
+            (&span.ids, stack.goroutine),
+            served,
+        );
+    }
 
     let facts = &mut probe.process.facts;
     if needs_every_start {
-        facts.go.other_spans = facts.go.other_spans.wrapping_add(1);
+        facts.habits.go.other_spans = facts.habits.go.other_spans.wrapping_add(1);
         if probe.reader.arming == Arming::OFF {
             process::announce(facts);
         }
-    } else if span.is_root() && facts.go.server_root == 0 {
-        facts.go.server_root = 1;
+    } else if span.is_root() && facts.habits.go.server_root == 0 {
+        facts.habits.go.server_root = 1;
         process::announce(facts);
     }
     let resource = span.ids.resource;
@@ -164,27 +186,42 @@ fn span_ended(context: &ProbeContext) -> Result<(), Miss> {
         Err(Miss::NoSpan) => return probe.end_unsampled(),
         ids => ids?,
     };
-    if let Some(ending) = probe.stack()?.end(&ids) {
-        let record = SpanEnd {
-            kind: Kind::SPAN_END,
-            confirmed: (ending == Ending::Confirmed).into(),
-            process: probe.notes.process,
-            trace_id: ids.trace_id,
-            span_id: ids.span_id,
-        };
-        if !ring::push(&record) {
-            count(Counter::NoteLost, 1);
-        }
+    let stack = probe
+        .notes
+        .stack(probe.walker.goroutine(probe.g)?, probe.reader);
+    let ending = stack.end(&ids).ok_or(Miss::NoSpan)?;
+    let process = probe.notes.process;
+    if ending.has_calls {
+        ring::push_verdict(&Verdict::on(
+            (process, &ids),
+            (Proviso::SPAN_END, 0),
+            ending.confirmed,
+        ));
     }
+    heirs(&mut probe.process.program.go, &probe.walker, &stack).span_ended(
+        ending,
+        bpf::now(),
+        |heir, confirmed| judge(process, heir, confirmed),
+    );
     Ok(())
 }
 
 #[uprobe]
 fn go_any_start(context: ProbeContext) -> u32 {
-    counted(
-        Probe::if_spans_open(&context)
-            .and_then(|probe| probe.stack().map(|stack| stack.any_start())),
-    )
+    counted(any_start(&context))
+}
+
+#[inline(always)]
+fn any_start(context: &ProbeContext) -> Result<(), Miss> {
+    let probe = Probe::if_spans_open(context)?;
+    let stack = probe
+        .notes
+        .stack(probe.walker.goroutine(probe.g)?, probe.reader);
+    // A heir that starts a span of another trace must be known as one, to lose what it has inherited.
+    let _ = heirs(&mut probe.process.program.go, &probe.walker, &stack)
+        .inherit(probe.g, stack.goroutine);
+    stack.any_start();
+    Ok(())
 }
 
 #[uprobe]
@@ -200,25 +237,93 @@ fn go_round_trip(context: ProbeContext) -> u32 {
     )
 }
 
+#[uprobe]
+fn go_connection_taken(context: ProbeContext) -> u32 {
+    counted(connection_taken(&context))
+}
+
+/// While no span is open, no earlier claim on the connection holds either.
+#[inline(always)]
+fn connection_taken(context: &ProbeContext) -> Result<(), Miss> {
+    let probe = Probe::if_spans_open(context)?;
+    let stack = probe
+        .notes
+        .stack(probe.walker.goroutine(probe.g)?, probe.reader);
+    let _ = heirs(&mut probe.process.program.go, &probe.walker, &stack)
+        .inherit(probe.g, stack.goroutine);
+    let descriptor = probe.walker.client_descriptor(probe.receiver)?;
+    claims::send(probe.process, descriptor, stack.sender())
+}
+
 #[btf_tracepoint]
 fn go_enter(context: BtfTracePointContext) {
-    syscall::begin(&context, find_parent());
+    syscall::begin(&context, find_parent(&context));
 }
 
 #[inline(always)]
-fn find_parent() -> Result<(), Miss> {
+fn find_parent(context: &BtfTracePointContext) -> Result<(), Miss> {
     let (process, reader) = current_target().ok_or(Miss::NoSpan)?;
     let walker = Walker {
         memory: &User,
         layout: &reader.go,
     };
-    let goroutine = walker.running_goroutine(Task::current().thread_pointer()?)?;
     let notes = ProcessNotes::of(process);
-    let parent = notes.stack(goroutine, reader).current()?;
-    syscall::set_parent(
-        notes.process,
-        parent,
-        Attribution::Goroutine,
-        Witness::zeroed(),
-    )
+    let id = notes.process;
+    if process.program.go.orphans != 0 {
+        heirs(
+            &mut process.program.go,
+            &walker,
+            &notes.stack(Goroutine(0), reader),
+        )
+        .review_orphans(bpf::now(), |heir, confirmed| judge(id, heir, confirmed));
+    }
+
+    let g = walker.running_g(Task::current().thread_pointer()?)?;
+    let stack = notes.stack(walker.goroutine(g)?, reader);
+    let shape = syscall::entering(context);
+    let is_work =
+        shape.operand != Operand::NONE && !matches!(shape.role, Role::CLOSE | Role::WATCH);
+    let own = heirs(&mut process.program.go, &walker, &stack)
+        .inherit(g, stack.goroutine)
+        .and_then(|()| stack.current(is_work));
+    match own {
+        Ok(frame) => {
+            let terms = frame.terms();
+            let attribution = if terms.0 == Proviso::HEIR {
+                Attribution::Inherited
+            } else {
+                Attribution::Goroutine
+            };
+            Thread::current_or_new()?.set_parent((id, &frame.ids), attribution, terms);
+            Ok(())
+        }
+        Err(miss) => claims::find_parent(context, process, stack.goroutine).map_err(|_| miss),
+    }
+}
+
+/// Whether the Go span that is a call's parent has yet to end.
+#[inline(always)]
+pub fn is_open(call: &CallKey) -> bool {
+    notes::open_frame(call.process, SpanKey::of(&call.parent)).is_some()
+}
+
+#[inline(always)]
+fn heirs<'a>(
+    shared: &'a mut Shared,
+    walker: &'a Walker<'a, User>,
+    stack: &Stack<'a, User, ProcessNotes>,
+) -> Heirs<'a, User, ProcessNotes> {
+    Heirs {
+        walker,
+        notes: stack.notes,
+        arming: stack.arming,
+        anchor: shared.anchor,
+        orphans: Cell::from_mut(&mut shared.orphans),
+        barren_spans: Cell::from_mut(&mut shared.barren_spans),
+    }
+}
+
+#[inline(always)]
+fn judge(process: ProcessId, heir: &Frame, confirmed: bool) {
+    ring::push_verdict(&Verdict::on((process, &heir.ids), heir.terms(), confirmed));
 }

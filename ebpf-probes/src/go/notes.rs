@@ -1,10 +1,10 @@
 //! The tables of Go's open spans, and their upkeep.
 
-use core::ffi::c_void;
+use core::{cell::Cell, ffi::c_void};
 
 use aya_ebpf::{bindings::BPF_F_NO_PREALLOC, macros::map, maps::HashMap};
 use kernspan_common::{
-    context::go::{Frame, Goroutine, Notes, SpanKey, Stack, Staleness},
+    context::go::{Births, Frame, Goroutine, Notes, SpanKey, Stack, Staleness},
     process::{Process, ProcessId, Reader},
     record::Counter,
 };
@@ -27,14 +27,17 @@ static GO_FRAMES: HashMap<Key, SharedFrame> =
 #[map]
 static GO_TOPS: HashMap<Key, SpanKey> = HashMap::with_max_entries(MAX_SPANS, BPF_F_NO_PREALLOC);
 
+#[map]
+static GO_BIRTHS: HashMap<Key, Births> = HashMap::with_max_entries(16_384, BPF_F_NO_PREALLOC);
+
 /// Not 0 if a table has refused an entry since the last sweep.
 static mut GO_TABLES_FULL: u64 = 0;
 
 #[repr(transparent)]
 struct SharedFrame(Frame);
 
-// SAFETY: a frame's cells are used by its own goroutine alone, but for `ended`, which is swapped atomically, and an
-// age that may be off by one.
+// SAFETY: other goroutines change a frame's `ended` and its lists atomically, and otherwise only set flags and an age
+// that may be off by one.
 unsafe impl Sync for SharedFrame {}
 
 pub struct ProcessNotes {
@@ -47,7 +50,7 @@ impl ProcessNotes {
     pub fn of(process: &mut Process) -> Self {
         Self {
             process: process.facts.id,
-            open_spans: &raw mut process.open_spans,
+            open_spans: &raw mut process.program.open_spans,
         }
     }
 
@@ -111,6 +114,48 @@ impl Notes for ProcessNotes {
     fn forget(&self, key: SpanKey) {
         let _ = GO_FRAMES.remove(Key(self.process, key.0));
     }
+
+    #[inline(always)]
+    fn births(&self, key: SpanKey) -> Option<&Births> {
+        entry(&GO_BIRTHS, &Key(self.process, key.0)).map(|births| &*births)
+    }
+
+    #[inline(always)]
+    fn note_births(&self, key: SpanKey, fill: impl FnOnce(&mut Births)) {
+        static BLANK: Births = bytemuck::zeroed();
+        let key = Key(self.process, key.0);
+        put(&GO_BIRTHS, &key, &BLANK);
+        if let Some(births) = entry(&GO_BIRTHS, &key) {
+            fill(births);
+        }
+    }
+
+    #[inline(always)]
+    fn forget_births(&self, key: SpanKey) {
+        let _ = GO_BIRTHS.remove(Key(self.process, key.0));
+    }
+
+    #[inline(always)]
+    fn prepend(&self, first: &Cell<u64>, key: SpanKey, next: &Cell<u64>) -> bool {
+        let attempt = || {
+            let seen = bpf::load(first.as_ptr());
+            next.set(seen);
+            seen != SpanKey::CLOSED.0 && bpf::compare_and_swap(first.as_ptr(), seen, key.0) == seen
+        };
+        attempt() || attempt() || attempt() || attempt()
+    }
+
+    #[inline(always)]
+    fn take(&self, first: &Cell<u64>, rest: SpanKey) -> SpanKey {
+        SpanKey(bpf::swap(first.as_ptr(), rest.0))
+    }
+}
+
+/// The frame with this key, while its span is open.
+#[inline(always)]
+pub fn open_frame(process: ProcessId, key: SpanKey) -> Option<&'static Frame> {
+    let frame = &entry(&GO_FRAMES, &Key(process, key.0))?.0;
+    frame.is_open().then_some(frame)
 }
 
 #[inline(always)]
@@ -136,6 +181,7 @@ pub fn sweep() {
             if entry(&GO_TOPS, &goroutine).is_some_and(|top| top.0 == key.1) {
                 let _ = GO_TOPS.remove(goroutine);
             }
+            let _ = GO_BIRTHS.remove(key);
             let _ = GO_FRAMES.remove(key);
         }
         0
@@ -146,6 +192,7 @@ pub fn sweep() {
         || bpf::load(&raw const GO_TABLES_FULL) != 0
     {
         for_each(&GO_FRAMES, sweep_frame);
+        super::claims::sweep();
         bpf::swap(&raw mut GO_TABLES_FULL, 0);
     }
 }

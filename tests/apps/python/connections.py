@@ -13,10 +13,8 @@ import threading
 import aiohttp
 import uvloop
 from opentelemetry import trace
-from telemetry import OPTIONAL, mark, mark_for, root_name, span
+from telemetry import OPTIONAL, PAYLOAD_STEP, mark, mark_for, root_name, span
 
-# Sizes are multiples of this, which is more than a message's headers take.
-PAYLOAD_STEP = 500
 REQUESTS = 6
 
 

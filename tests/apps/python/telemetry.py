@@ -12,6 +12,9 @@ from opentelemetry.sdk.trace import SpanProcessor, TracerProvider, sampling
 REQUIRED = "required"  # report it under the parent that it spells
 OPTIONAL = "optional"  # that, or stay silent
 
+# Sizes are multiples of this, which is more than a message's headers take.
+PAYLOAD_STEP = 500
+
 # In memory, so that keeping them makes no system calls inside a span.
 spans = []
 marks = []
@@ -69,13 +72,18 @@ def mark(duty=REQUIRED):
     mark_for(ids, duty if current.is_recording() else "forbidden")
 
 
-def mark_for(ids, duty):
+def mark_path(ids, duty):
+    """Gives such a path, which the caller has opened once."""
     if not ids.trace_flags.sampled:
         duty = "forbidden"
     path = f"/kernspan-mark/{duty}/{ids.trace_id:032x}/{ids.span_id:016x}"
     marks.append(path)
+    return path
+
+
+def mark_for(ids, duty):
     try:
-        os.open(path, os.O_RDONLY)
+        os.open(mark_path(ids, duty), os.O_RDONLY)
     except FileNotFoundError:
         pass
 

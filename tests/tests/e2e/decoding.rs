@@ -234,10 +234,8 @@ fn payloads_arguments_and_variables_stay_out_of_the_output() {
     let outcome = traced.finish();
 
     for call in ["write", "pread64", "sendto", "recvfrom"] {
-        assert_eq!(
-            outcome.call("secrets", call).bytes(),
-            Some(SECRET.len() as i64)
-        );
+        let calls = outcome.calls("secrets", call);
+        assert_eq!(calls[0].bytes(), Some(SECRET.len() as i64));
     }
     assert!(!outcome.agent.output().contains(SECRET));
     assert!(!outcome.agent.process.stderr().contains(SECRET));

@@ -4,7 +4,11 @@
 use kernspan_tests::{Agent, Cgroup, EVERY_CALL, Journal, Process, Program, Traced};
 use nix::sys::signal::Signal;
 
-use crate::{GO, PYTHON};
+use crate::{
+    GO, PYTHON,
+    inheritance::assert_inherits,
+    ownership::{READS, WRITES, assert_each_owns_its_payload, assert_go_owns_both_ends},
+};
 
 #[test]
 fn doctor_loads_every_program() {
@@ -30,6 +34,22 @@ fn python_calls_get_their_parents() {
         &["oracle.threads 8 4", "oracle.tasks 8 4"],
     );
     assert!(outcome.journal.required() > 600);
+}
+
+#[test]
+fn goroutines_and_subprocesses_inherit() {
+    assert_inherits(GO, EVERY_CALL, "fan-out 4 4");
+    assert_inherits(GO, EVERY_CALL, "lingering-subprocess");
+    assert_inherits(PYTHON, EVERY_CALL, "subprocesses.lingering");
+}
+
+#[test]
+fn sockets_have_owners() {
+    assert_go_owns_both_ends(GO, "keep-alive");
+    let outcome = Traced::through(PYTHON, EVERY_CALL, &["responses.late"]);
+    assert_each_owns_its_payload(&outcome, "request", &WRITES);
+    let outcome = Traced::through(PYTHON, EVERY_CALL, &["connections.streams"]);
+    assert_each_owns_its_payload(&outcome, "request", &READS);
 }
 
 #[test]

@@ -10,10 +10,13 @@ mod folding;
 mod go_patterns;
 mod guest;
 mod harm;
+mod inheritance;
 mod musl;
 mod oracle;
+mod ownership;
 mod python_patterns;
 mod resource;
+mod services;
 mod targets;
 mod uring;
 

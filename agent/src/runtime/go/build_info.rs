@@ -18,6 +18,8 @@ const SDK_MODULE: &str = "go.opentelemetry.io/otel/sdk";
 pub struct BuildInfo {
     pub go_version: String,
     pub sdk_version: Option<String>,
+    /// The path of the module that holds the main package.
+    pub main_module: Option<String>,
 }
 
 impl BuildInfo {
@@ -37,7 +39,11 @@ impl BuildInfo {
         }
         let go_version = counted(&mut strings).ok_or(MALFORMED)?;
         let modules = String::from_utf8_lossy(counted(&mut strings).unwrap_or_default());
+        let main_module = modules
+            .lines()
+            .find_map(|line| line.strip_prefix("mod\t")?.split('\t').next());
         Ok(Self {
+            main_module: main_module.map(str::to_owned),
             go_version: shown(go_version),
             sdk_version: sdk_version(&modules).map(|version| shown(version.as_bytes())),
         })

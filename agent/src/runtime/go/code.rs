@@ -87,9 +87,18 @@ pub fn tls_g(code: &[u8]) -> Option<i32> {
     None
 }
 
+/// Where the first global slice is that `code` loads, from its start: the pointer and the length are a word apart.
+pub fn first_slice(code: &[u8]) -> Option<u64> {
+    let mut loads = instructions(code)
+        .filter(|load| load.mnemonic() == Mnemonic::Mov && load.is_ip_rel_memory_operand())
+        .map(|load| load.ip_rel_memory_address());
+    let (first, second) = (loads.next()?, loads.next()?);
+    (first.abs_diff(second) == 8).then(|| first.min(second))
+}
+
 #[cfg(test)]
 mod tests {
-    use super::{probe_site, tls_g};
+    use super::{first_slice, probe_site, tls_g};
 
     const CMP_SP: &[u8] = b"\x49\x3b\x66\x10";
     const CMP_R12: &[u8] = b"\x4d\x3b\x66\x10";
@@ -140,6 +149,14 @@ mod tests {
         assert_eq!(tls_g(b"\x64\x48\x8b\x3c\x25\xf8\xff\xff\xff"), Some(-8));
         let through_cx = b"\x48\xc7\xc1\xa0\xff\xff\xff\x64\x48\x8b\x39";
         assert_eq!(tls_g(through_cx), Some(-96));
+    }
+
+    #[test]
+    fn a_global_slice_is_known_by_the_loads_of_its_pointer_and_length() {
+        let load =
+            |displacement: u8| [b"\x48\x8b\x0d".as_slice(), &[displacement, 0, 0, 0]].concat();
+        assert_eq!(first_slice(&[load(100), load(101)].concat()), Some(107));
+        assert_eq!(first_slice(&[load(100), load(100)].concat()), None);
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! The fields of the runtime and the SDK that the kernel programs read.
 
+use bytemuck::Zeroable;
 use kernspan_common::context::go::Layout;
 
 use super::elf::Image;
@@ -58,5 +59,7 @@ pub fn read(image: &Image, module: &Module, tls_g: i32) -> Result<Layout> {
         attribute_key: attribute.field("Key")?.offset_as(Kind::String)?,
         attribute_type: value.field("vtype")?.offset_as(Kind::Int)?,
         attribute_string: value.field("stringly")?.offset_as(Kind::String)?,
+
+        ..Layout::zeroed()
     })
 }

@@ -10,6 +10,7 @@ mod elf;
 mod functions;
 mod layout;
 mod module;
+mod ownership;
 mod reader;
 #[cfg(test)]
 mod sample;
@@ -25,6 +26,7 @@ use self::build_info::BuildInfo;
 use self::elf::Image;
 use self::functions::Function;
 use self::module::Module;
+use self::ownership::Ownership;
 
 const START: &str = "go.opentelemetry.io/otel/sdk/trace.(*tracer).Start";
 const STARTED: &str = "go.opentelemetry.io/otel/sdk/trace.(*recordingSpan).runtimeTrace";
@@ -33,6 +35,10 @@ const ENDED: &str = "go.opentelemetry.io/otel/sdk/trace.(*recordingSpan).End";
 const UNSAMPLED_ENDED: &str = "go.opentelemetry.io/otel/sdk/trace.(*nonRecordingSpan).End";
 const HTTP_ROUND_TRIP: &str = "net/http.(*Transport).roundTrip";
 const GRPC_ROUND_TRIP: &str = "google.golang.org/grpc.(*csAttempt).newStream";
+const HTTP_CONNECTION_TAKEN: &str = "net/http.(*persistConn).roundTrip";
+const HTTP_SERVE: &str = "net/http.(*conn).serve";
+/// In every binary, and starts by ranging over `allp`.
+const LOADS_PROCESSORS: &str = "runtime.preemptall";
 /// In every binary, and written in assembly that starts by loading `g` from its thread-local slot.
 const LOADS_G: &str = "runtime.morestack";
 
@@ -45,6 +51,8 @@ pub struct Binary {
     pub sdk_version: Option<String>,
     pub layout: Layout,
     pub sites: Sites,
+    /// What cannot be followed in it, and why. Its other calls are traced.
+    pub shortfalls: Vec<String>,
 }
 
 /// File offsets for uprobes. At each, RAX holds the receiver and R14 holds `g`.
@@ -60,6 +68,8 @@ pub struct Sites {
     pub unsampled_ended: Option<u64>,
     /// An HTTP or gRPC client sends a request, on the goroutine that started its client span.
     pub round_trips: Vec<u64>,
+    /// An HTTP/1 client has the connection for a request, on that goroutine too.
+    pub connection_taken: Option<u64>,
 }
 
 /// Why a Go executable cannot be traced.
@@ -108,6 +118,7 @@ pub fn inspect(file: &File) -> Result<Option<Binary>> {
     let BuildInfo {
         go_version,
         sdk_version,
+        main_module,
     } = BuildInfo::read(&image)?;
     let module = Module::find(&image)?;
     let names = [
@@ -118,9 +129,22 @@ pub fn inspect(file: &File) -> Result<Option<Binary>> {
         HTTP_ROUND_TRIP,
         GRPC_ROUND_TRIP,
         LOADS_G,
+        HTTP_CONNECTION_TAKEN,
+        HTTP_SERVE,
+        LOADS_PROCESSORS,
     ];
-    let [start, started, ended, unsampled_ended, http, grpc, loads_g] =
-        functions::find(&image, &module, names)?;
+    let [
+        start,
+        started,
+        ended,
+        unsampled_ended,
+        http,
+        grpc,
+        loads_g,
+        taken,
+        serve,
+        loads_processors,
+    ] = functions::find(&image, &module, names)?;
     if start.is_none() && ended.is_none() {
         return Err(Refusal::NoSdk { go_version });
     }
@@ -132,18 +156,47 @@ pub fn inspect(file: &File) -> Result<Option<Binary>> {
     };
     let site = |function: Function| function.probe_site(&image);
     let round_trips = [http, grpc].into_iter().flatten().map(site);
-    let sites = Sites {
-        span_started: site(required(started, STARTED)?)?,
+    let started = required(started, STARTED)?;
+    let mut sites = Sites {
+        span_started: site(started)?,
         span_ended: site(required(ended, ENDED)?)?,
         any_start: site(required(start, START)?)?,
         unsampled_ended: unsampled_ended.map(site).transpose()?,
         round_trips: round_trips.collect::<Result<_>>()?,
+        connection_taken: None,
     };
     let tls_g = required(loads_g, LOADS_G)?.tls_g(&image)?;
+    let mut layout = layout::read(&image, &module, tls_g)?;
+
+    let ownership = Ownership {
+        image: &image,
+        module: &module,
+        anchor: started.probe_address(&image)?,
+    };
+    let mut shortfalls = Vec::new();
+    let mut optional = |what, outcome| match outcome {
+        Err(refusal @ Refusal::Unreadable { .. }) => Err(refusal),
+        outcome => {
+            shortfalls.extend(Result::err(outcome).map(|refusal| format!("{what}: {refusal}")));
+            Ok(())
+        }
+    };
+    let births = required(loads_processors, LOADS_PROCESSORS)
+        .and_then(|function| ownership.births(function, main_module.as_deref()));
+    optional(
+        "goroutines inherit no span",
+        births.map(|births| layout.births = births),
+    )?;
+    let http = ownership.http(taken.is_some(), serve).and_then(|http| {
+        (sites.connection_taken, layout.http) = (taken.map(site).transpose()?, http);
+        Ok(())
+    });
+    optional("the connections of net/http have no owner", http)?;
     Ok(Some(Binary {
         go_version,
         sdk_version,
-        layout: layout::read(&image, &module, tls_g)?,
+        layout,
         sites,
+        shortfalls,
     }))
 }

@@ -43,6 +43,7 @@ fn functions_and_fields_are_found_by_their_whole_names() {
         span_ended: site(4),
         unsampled_ended: None,
         round_trips: vec![site(5)],
+        connection_taken: None,
     };
     assert_eq!(binary.sites, sites);
     let layout = binary.layout;

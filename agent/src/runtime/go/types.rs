@@ -35,6 +35,7 @@ pub enum Kind {
     Int = 2,
     Uint8 = 8,
     Uint64 = 11,
+    Uintptr = 12,
     Array = 17,
     Interface = 20,
     Pointer = 22,
@@ -163,6 +164,12 @@ impl<'i> Value<'i> {
     /// Its offset, provided that it is of `kind`, which for most kinds settles the size.
     pub fn offset_as(&self, kind: Kind) -> Result<u32> {
         self.require_kind(kind)?;
+        Ok(self.offset)
+    }
+
+    /// Its offset, provided that it has this size: the runtime wraps its atomic words in structs.
+    pub fn offset_as_word(&self, size: u32) -> Result<u32> {
+        self.require(self.size()? == size, format_args!("{size} bytes long"))?;
         Ok(self.offset)
     }
 

@@ -2,6 +2,7 @@
 
 mod releases;
 mod sdk;
+mod variable_set;
 
 use std::{fs::File, os::unix::fs::FileExt};
 
@@ -40,6 +41,8 @@ pub struct Binary {
     release: Release,
     /// `_PyRuntime`, from the start of the file's first mapping.
     runtime: u64,
+    /// `PyContextVar_Type`, likewise.
+    variable_class: Option<u64>,
 }
 
 /// CPython in a running process.
@@ -48,11 +51,13 @@ pub struct Interpreter {
     pid: Pid,
     release: Release,
     runtime: u64,
+    variable_class: Option<u64>,
 }
 
 #[derive(Default)]
 struct Exports {
     runtime: Option<u64>,
+    variable_class: Option<u64>,
     version: Option<u32>,
     since_3_9: bool,
     since_3_10: bool,
@@ -88,7 +93,11 @@ pub fn inspect(file: &File) -> Result<Option<Binary>, Refusal> {
         _ => return Err(Refusal::Old),
     };
     let release = releases::find(major, minor).ok_or(Refusal::Unknown(major, minor))?;
-    Ok(Some(Binary { release, runtime }))
+    Ok(Some(Binary {
+        release,
+        runtime,
+        variable_class: exports.variable_class,
+    }))
 }
 
 fn exports(file: &File) -> Option<Exports> {
@@ -140,6 +149,9 @@ fn exports(file: &File) -> Option<Exports> {
             .next()?
         {
             b"_PyRuntime" => exports.runtime = Some(symbol.st_value(Little).wrapping_sub(start)),
+            b"PyContextVar_Type" => {
+                exports.variable_class = Some(symbol.st_value(Little).wrapping_sub(start))
+            }
             // Exported from 3.11 on.
             b"Py_Version" => exports.version = Some(word_at(symbol.st_value(Little))?),
             b"PyIter_Send" => exports.since_3_10 = true,
@@ -167,6 +179,9 @@ impl Binary {
             pid,
             release,
             runtime: first.address.0.wrapping_add(self.runtime),
+            variable_class: self
+                .variable_class
+                .map(|class| first.address.0.wrapping_add(class)),
         })
     }
 }

@@ -2,7 +2,7 @@ use bytemuck::{Pod, Zeroable};
 
 /// Byte offsets in one Go binary, from its own type data.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Layout {
     /// Where the running `g` is kept, from the thread pointer.
     pub tls_g: i32,
@@ -36,4 +36,59 @@ pub struct Layout {
     pub attribute_key: u32,
     pub attribute_type: u32,
     pub attribute_string: u32,
+
+    pub births: BirthLayout,
+    pub http: HttpLayout,
+}
+
+/// Code, measured from the anchor: the place of the probe on a span's start.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct CodeRange {
+    pub start: i32,
+    pub length: u32,
+}
+
+impl CodeRange {
+    #[inline(always)]
+    pub fn holds(self, anchor: u64, address: u64) -> bool {
+        address.wrapping_sub(anchor.wrapping_add_signed(self.start.into())) < self.length.into()
+    }
+}
+
+/// The most stretches of code whose goroutines can inherit a span.
+pub const MAX_SPAWNERS: usize = 128;
+
+/// Where a goroutine came from. All zeros if the runtime does not say, as before Go 1.21.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct BirthLayout {
+    pub g_parent_goid: u32,
+    pub g_gopc: u32,
+    pub g_status: u32,
+    /// `p.goidcache`, which `goidcacheend` follows.
+    pub p_goid_cache: u32,
+    /// `runtime.allp`, from the anchor.
+    pub all_processors: i32,
+    pub spawner_count: u32,
+    /// The application's own code, and the helpers that start goroutines for it.
+    pub spawners: [CodeRange; MAX_SPAWNERS],
+}
+
+/// The connections of `net/http`. The parts that a program does not link are zeros.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct HttpLayout {
+    /// In `net.netFD`: `pfd.Sysfd`, and `pfd.pd.runtimeCtx`, which points to a `runtime.pollDesc`.
+    pub net_descriptor: u32,
+    pub net_poller: u32,
+    pub poller_descriptor: u32,
+    /// `persistConn.conn`.
+    pub client_connection: u32,
+    /// `(*conn).serve`, and in its receiver `rwc` and `curReq`.
+    pub serve: CodeRange,
+    pub server_connection: u32,
+    pub server_request: u32,
+    /// `response.conn`.
+    pub response_server: u32,
 }

@@ -1,14 +1,20 @@
 //! Go keeps no current span: it lives in a `context.Context` that only the code holds. So uprobes on the SDK note
 //! each goroutine's open spans, and a system call looks its goroutine up.
 
+mod births;
 mod frame;
+mod heirs;
+mod http;
 mod layout;
 mod stack;
 #[cfg(test)]
 mod tests;
 
+pub use births::Births;
 pub use frame::{Frame, Goroutine, Notes, SpanKey, Staleness};
-pub use layout::Layout;
+pub use heirs::{Heirs, Shared};
+pub use http::Served;
+pub use layout::{BirthLayout, CodeRange, HttpLayout, Layout, MAX_SPAWNERS};
 pub use stack::{Arming, Ending, Stack, Started};
 
 use super::{Attribute, Miss, Parent, SAMPLED, Service, service::Text};
@@ -24,10 +30,10 @@ pub struct Walker<'a, M> {
 }
 
 impl<M: Memory> Walker<'_, M> {
-    /// The goroutine that the thread works for. The runtime's own calls and cgo calls run on the thread's `g0`,
+    /// The `g` that the thread works for. The runtime's own calls and cgo calls run on the thread's `g0`,
     /// for its `curg`; a signal handler runs on a third `g`, for nobody.
     #[inline(always)]
-    pub fn running_goroutine(&self, thread_pointer: u64) -> Result<Goroutine, Miss> {
+    pub fn running_g(&self, thread_pointer: u64) -> Result<u64, Miss> {
         let Self { memory, layout } = *self;
         let g = memory.word(thread_pointer.wrapping_add_signed(layout.tls_g.into()), 0)?;
         if g == 0 {
@@ -41,7 +47,7 @@ impl<M: Memory> Walker<'_, M> {
         if curg == 0 || (g != curg && g != memory.word(m, layout.m_g0)?) {
             return Err(Miss::NoSpan);
         }
-        self.goroutine(curg)
+        Ok(curg)
     }
 
     /// Ids, unlike `g` objects, are never reused.

@@ -14,11 +14,11 @@ use crate::{
 };
 
 /// `trace.SpanKindServer` and `trace.SpanKindClient`.
-const SERVER: u8 = 2;
+pub(super) const SERVER: u8 = 2;
 const CLIENT: u8 = 3;
 
 /// The most frames that one walk down a stack visits.
-const WALK_LIMIT: u32 = 64;
+pub(super) const WALK_LIMIT: u32 = 64;
 
 /// Numbers the stretches of time in which a process has the probes on every start and end, unsampled ones too.
 #[repr(transparent)]
@@ -47,13 +47,22 @@ impl Started {
     pub fn is_root(&self) -> bool {
         self.parent_id == 0 || self.remote_parent
     }
+
+    /// Whether it stands for a request that this process has received.
+    #[inline(always)]
+    pub fn is_server_root(&self) -> bool {
+        self.is_root() && self.kind == SERVER
+    }
 }
 
-/// What became of a span that has calls.
+/// What became of a span.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
-    Confirmed,
-    Void,
+pub struct Ending {
+    /// Whether its calls were its own.
+    pub confirmed: bool,
+    pub has_calls: bool,
+    /// The first of its heirs.
+    pub heirs: SpanKey,
 }
 
 /// One goroutine's open spans.
@@ -65,18 +74,33 @@ pub struct Stack<'a, M, N> {
 }
 
 impl<'a, M: Memory, N: Notes> Stack<'a, M, N> {
-    /// The span that a call made now belongs to, provided that the span's ending confirms it.
+    /// The frame that a call made now belongs to, provided that its verdict confirms it. `is_work` is false for
+    /// the calls that any goroutine makes on its way out.
     #[inline(always)]
-    pub fn current(&self) -> Result<&'a Parent, Miss> {
+    pub fn current(&self, is_work: bool) -> Result<&'a Frame, Miss> {
         let top = self.open_top().ok_or(Miss::NoSpan)?;
-        let unwatched =
-            top.needs_every_start && (self.arming == Arming::OFF || top.arming != self.arming);
-        if top.void.get() || top.muted.get() || top.foreign_starts.get() != 0 || unwatched {
+        if top.orphaned.get() != 0 {
+            // It has more to do than its span had, so it may have been working for others all along.
+            top.void.set(top.void.get() || is_work);
+            return Err(Miss::NoSpan);
+        }
+        if top.is_in_doubt(self.arming) {
             return Err(Miss::Ambiguous);
         }
         top.has_calls.set(true);
         top.idle_sweeps.set(0);
-        Ok(&top.ids)
+        Ok(top)
+    }
+
+    /// The frame whose request goes out on the connection that this goroutine has just taken.
+    #[inline(always)]
+    pub fn sender(&self) -> Option<&'a Frame> {
+        let top = self.open_top()?;
+        // `round_trip` has muted a client span by now. One that has sent before waits for that reply to be read.
+        let muted = top.muted.replace(top.requests.get() > 1);
+        let sender = self.current(true).ok();
+        top.muted.set(muted);
+        sender
     }
 
     /// Some span is starting. It counts as foreign until [`Self::push`] shows otherwise.
@@ -108,7 +132,10 @@ impl<'a, M: Memory, N: Notes> Stack<'a, M, N> {
             let same_parent = span.parent_id != 0 && span.parent_id == top.parent_id;
             let both_continue_traces =
                 !same_trace && span.parent_id != 0 && top.parent_id != 0 && span.kind == top.kind;
-            sibling = !nested && (same_parent || span.site == top.site || both_continue_traces);
+            // A client span that has sent its request only waits for the reply.
+            sibling = !nested
+                && !top.muted.get()
+                && (same_parent || span.site == top.site || both_continue_traces);
         }
         let needs_every_start = if span.is_root() {
             span.kind != SERVER
@@ -119,21 +146,13 @@ impl<'a, M: Memory, N: Notes> Stack<'a, M, N> {
             parent.is_some_and(|parent| parent.needs_every_start)
         };
         let frame = Frame {
-            ids: span.ids,
-            goroutine: self.goroutine,
             below,
             parent_id: span.parent_id,
             site: span.site,
-            ended: Cell::new(0),
-            foreign_starts: Cell::new(0),
             void: Cell::new(sibling),
-            muted: Cell::new(false),
-            has_calls: Cell::new(false),
             kind: span.kind,
-            arming: self.arming,
-            idle_sweeps: Cell::new(0),
             needs_every_start,
-            _padding: [0; 7],
+            ..Frame::new(span.ids, self.goroutine, self.arming)
         };
         let key = frame.key();
         if self.notes.open(key, frame) {
@@ -160,6 +179,7 @@ impl<'a, M: Memory, N: Notes> Stack<'a, M, N> {
             && top.kind == CLIENT
         {
             top.muted.set(true);
+            top.requests.set(top.requests.get().saturating_add(1));
         }
     }
 
@@ -179,23 +199,25 @@ impl<'a, M: Memory, N: Notes> Stack<'a, M, N> {
     /// This goroutine has ended a sampled span, which any goroutine may have started.
     #[inline(always)]
     pub fn end(&self, ids: &Parent) -> Option<Ending> {
-        let key = SpanKey::new(ids.trace_id, ids.span_id);
+        let key = SpanKey::of(ids);
         let frame = self.notes.frame(key)?;
         let own = frame.goroutine == self.goroutine;
         frame.idle_sweeps.set(0);
         if !self.notes.close(frame) {
             return None;
         }
-        let confirmed = own && self.void_above(key) && !frame.void.get();
-        let has_calls = frame.has_calls.get();
+        if frame.has_births.get() {
+            self.notes.forget_births(key);
+        }
+        let ending = Ending {
+            confirmed: own && (frame.muted.get() || self.void_above(key)) && !frame.void.get(),
+            has_calls: frame.has_calls.get(),
+            heirs: self.notes.take(&frame.heirs, SpanKey::CLOSED),
+        };
         if own {
             self.open_top();
         }
-        has_calls.then_some(if confirmed {
-            Ending::Confirmed
-        } else {
-            Ending::Void
-        })
+        Some(ending)
     }
 
     /// Voids the spans still open above `key`. If `key` is out of reach, the whole stack is given up.

@@ -69,13 +69,7 @@ impl<M: Memory> Walker<'_, M> {
             let variable = self.search(root).inspect_err(|&miss| {
                 route.searched = identity | u64::from(miss == Miss::TooLarge)
             })?;
-            let hash = self.memory.word(variable, VAR_HASH)?;
-            route.variable_hash = match (hash ^ (hash >> 32)) as u32 {
-                u32::MAX => u32::MAX - 1,
-                folded => folded,
-            }
-            .into();
-            route.variable = variable;
+            self.remember_variable(variable, route)?;
         }
         // Most contexts hold this variable alone.
         if count == 1 {
@@ -85,6 +79,18 @@ impl<M: Memory> Walker<'_, M> {
             }
         }
         self.look_up(root, route.variable, route.variable_hash)
+    }
+
+    #[inline(always)]
+    pub(super) fn remember_variable(&self, variable: u64, route: &mut Route) -> Result<(), Miss> {
+        let hash = self.memory.word(variable, VAR_HASH)?;
+        route.variable_hash = match (hash ^ (hash >> 32)) as u32 {
+            u32::MAX => u32::MAX - 1,
+            folded => folded,
+        }
+        .into();
+        route.variable = variable;
+        Ok(())
     }
 
     #[inline(always)]
@@ -155,7 +161,7 @@ impl<M: Memory> Walker<'_, M> {
 
     /// Applications name variables `current_context` too, so the SDK's is the one that holds a span.
     #[inline(always)]
-    fn is_sdk_variable(&self, variable: u64, value: u64) -> bool {
+    pub(super) fn is_sdk_variable(&self, variable: u64, value: u64) -> bool {
         let name = self.memory.word(variable, VAR_NAME).unwrap_or(0);
         self.text_is(name, const { Name::of("current_context") })
             && self.span_in(value, &mut 0).is_ok()

@@ -18,7 +18,10 @@ pub use object::{Dict, Walker};
 
 use self::object::{Hint, Name};
 use super::{Miss, Parent, SAMPLED, Service, Witness};
-use crate::memory::{Memory, Prefix};
+use crate::{
+    connection::Worker,
+    memory::{Memory, Prefix},
+};
 
 /// The SDK's context keys are a name, a hyphen and a UUID.
 const UUID_SUFFIX: usize = 37;
@@ -26,6 +29,8 @@ const SPAN_KEY_LENGTH: u64 = ("current-span".len() + UUID_SUFFIX) as u64;
 const SUPPRESS_KEY_LENGTH: u64 = ("suppress_instrumentation".len() + UUID_SUFFIX) as u64;
 /// The most entries that an SDK context may have.
 const CONTEXT_LIMIT: u64 = 256;
+/// The value of `SpanKind.SERVER`.
+const SERVER_KIND: u64 = 1;
 
 /// What earlier walks learned about one process. Its threads share it without a lock: each field is checked when
 /// used, and a stale one costs only a search.
@@ -56,38 +61,102 @@ enum ContextEntry {
     Other,
 }
 
-/// The thread's current span.
-pub struct Current {
-    pub parent: Parent,
-    pub witness: Witness,
+impl Route {
+    /// Whether any thread has been seen with a span of the SDK.
+    #[inline(always)]
+    pub fn has_found_sdk(&self) -> bool {
+        self.variable != 0
+    }
+}
+
+/// Where a walk leaves a sampled span: in a table, as the kernel's stack is small. After a failure it holds nothing
+/// of use.
+pub struct Current<'a> {
+    pub parent: &'a mut Parent,
+    pub witness: &'a mut Witness,
 }
 
 impl<M: Memory> Walker<'_, M> {
-    /// `forked` is the wall-clock time of the process's fork, in nanoseconds; 0 if it has exec'd since.
+    /// `forked` is the wall-clock time of the process's fork, in nanoseconds; 0 if it has exec'd since. `worker` is
+    /// filled as far as the walk gets, sampled or not.
     #[inline(always)]
-    pub fn current(
+    pub fn current<'c>(
         &self,
-        thread_pointer: u64,
-        forked: u64,
+        (thread_pointer, forked): (u64, u64),
         route: &mut Route,
-    ) -> Result<Current, Miss> {
+        worker: &mut Worker,
+        room: impl FnOnce() -> Result<Current<'c>, Miss>,
+    ) -> Result<(), Miss> {
         let thread_state = self.thread_state(thread_pointer, route)?;
-        let context = self
-            .memory
-            .word(thread_state, self.layout.thread_state_context)?;
-        if context == 0 {
-            return Err(Miss::NoSpan);
-        }
-        let span = self.span_in(self.sdk_context(context, route)?, &mut route.span_key)?;
-        let class = self.class(span)?;
-        if class == route.non_recording_type {
-            return Err(Miss::NoSpan);
-        }
+        worker.task = self.context(thread_state)?;
+        worker.span = self.span_in(self.sdk_context(worker.task, route)?, &mut route.span_key)?;
+        let class = self.recording_class(worker.span, route)?;
         // Checked this late so that unsampled calls do not pay for it.
         if !self.is_state_of(thread_state, thread_pointer) {
             return Err(Miss::Unreadable);
         }
-        self.open_span(span, class, forked, route)
+        self.open_span(&mut worker.span, class, forked, route, room()?)
+    }
+
+    /// For a thread that is setting `variable` to `value`: the task, and the span, if the SDK is making one current.
+    #[inline(always)]
+    pub fn attaching(
+        &self,
+        thread_pointer: u64,
+        [variable, value]: [u64; 2],
+        route: &mut Route,
+    ) -> Result<Worker, Miss> {
+        if route.variable == 0 && self.is_sdk_variable(variable, value) {
+            self.remember_variable(variable, route)?;
+        }
+        if variable != route.variable {
+            return Err(Miss::NoSpan);
+        }
+        Ok(Worker {
+            task: self
+                .context(self.thread_state(thread_pointer, route)?)
+                .unwrap_or(0),
+            span: self.span_in(value, &mut route.span_key)?,
+        })
+    }
+
+    /// Fills `found` from `span` if that is a sampled, open server span.
+    #[inline(always)]
+    pub fn server_span(&self, span: u64, route: &mut Route, found: Current) -> Result<(), Miss> {
+        self.open_span(
+            &mut { span },
+            self.recording_class(span, route)?,
+            0,
+            route,
+            found,
+        )?;
+        let kind = self.attribute(span, const { Name::of("_kind") })?;
+        let kind = self.attribute(kind, const { Name::of("_value_") })?;
+        if self.integer(kind)?.low == SERVER_KIND {
+            Ok(())
+        } else {
+            Err(Miss::NoSpan)
+        }
+    }
+
+    #[inline(always)]
+    fn context(&self, thread_state: u64) -> Result<u64, Miss> {
+        match self
+            .memory
+            .word(thread_state, self.layout.thread_state_context)?
+        {
+            0 => Err(Miss::NoSpan),
+            context => Ok(context),
+        }
+    }
+
+    #[inline(always)]
+    fn recording_class(&self, span: u64, route: &Route) -> Result<u64, Miss> {
+        let class = self.class(span)?;
+        if class == route.non_recording_type {
+            return Err(Miss::NoSpan);
+        }
+        Ok(class)
     }
 
     /// The span in an SDK context, unless the SDK is doing its own work there.
@@ -158,17 +227,19 @@ impl<M: Memory> Walker<'_, M> {
         })
     }
 
-    /// Accepts a recording SDK span that is sampled, has not ended, and was started by this process.
+    /// Accepts a recording SDK span that is sampled, has not ended, and was started by this process. One that has
+    /// ended is cleared.
     #[inline(always)]
     fn open_span(
         &self,
-        span: u64,
+        span: &mut u64,
         class: u64,
         forked: u64,
         route: &mut Route,
-    ) -> Result<Current, Miss> {
+        found: Current,
+    ) -> Result<(), Miss> {
         let memory = self.memory;
-        let fields = self.instance(span, class)?;
+        let fields = self.instance(*span, class)?;
         let Ok(end_slot) = self.slot(
             &fields,
             const { Name::of("_end_time") },
@@ -183,16 +254,21 @@ impl<M: Memory> Walker<'_, M> {
         let end_time = memory.word(end_slot, 0)?;
         if end_time != route.none {
             if !self.is_none(end_time)? {
+                *span = 0;
                 return Err(Miss::NoSpan);
             }
             route.none = end_time;
         }
 
-        let context = self.field(
+        found.witness.0[0] = [end_slot, end_time];
+
+        let context_slot = self.slot(
             &fields,
             const { Name::of("_context") },
             &mut route.span_context,
         )?;
+        let context = memory.word(context_slot, 0)?;
+        found.witness.0[1] = [context_slot, context];
         let [trace_id, span_id, _is_remote, flags] =
             memory.at::<[u64; 4]>(context, self.layout.tuple_items)?;
         if self.integer(flags)?.low as u8 & SAMPLED == 0 {
@@ -206,24 +282,21 @@ impl<M: Memory> Walker<'_, M> {
         if self.integer(start_time)?.low < forked {
             return Err(Miss::Forked);
         }
-        let resource = self.field(
+        found.parent.resource = self.field(
             &fields,
             const { Name::of("_resource") },
             &mut route.resource,
         )?;
-        let span_id = self.integer(span_id)?.low.to_be();
+        let id = self.integer(span_id)?.low;
+        found.parent.span_id = id.to_be();
+        found.witness.0[2] = [
+            context.wrapping_add(u64::from(self.layout.tuple_items) + 8),
+            span_id,
+        ];
+        found.witness.0[3] = Self::low_digits(span_id, id);
         let trace_id = self.integer(trace_id)?;
-        Ok(Current {
-            parent: Parent {
-                trace_id: [trace_id.high.to_be(), trace_id.low.to_be()],
-                span_id,
-                resource,
-            },
-            witness: Witness {
-                address: end_slot,
-                value: end_time,
-            },
-        })
+        found.parent.trace_id = [trace_id.high.to_be(), trace_id.low.to_be()];
+        Ok(())
     }
 
     /// Adds to `service` from a `Resource`.

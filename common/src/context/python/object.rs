@@ -162,6 +162,16 @@ impl<M: Memory> Walker<'_, M> {
         })
     }
 
+    /// The address and the value of the word that holds the lowest 60 bits of `object`, an integer of this `value`.
+    #[inline(always)]
+    pub(super) fn low_digits(object: u64, value: u64) -> [u64; 2] {
+        const DIGIT: u64 = (1 << 30) - 1;
+        [
+            object.wrapping_add(LONG_DIGITS.into()),
+            value & DIGIT | (value >> 30 & DIGIT) << 32,
+        ]
+    }
+
     #[inline(always)]
     pub fn dict(&self, dict: u64) -> Result<Dict, Miss> {
         let [keys, values] = self.memory.at::<[u64; 2]>(dict, DICT_KEYS)?;

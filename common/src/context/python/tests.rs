@@ -179,12 +179,17 @@ impl Heap {
     }
 
     fn walk(&self, thread: u64, born: u64, route: &mut Route) -> Result<Parent, Miss> {
-        Walker {
+        let walker = Walker {
             memory: &self.memory,
             layout: &LAYOUT,
-        }
-        .current(thread, born, route)
-        .map(|current| current.parent)
+        };
+        let (mut parent, mut witness) = (Parent::zeroed(), Witness::zeroed());
+        let room = Current {
+            parent: &mut parent,
+            witness: &mut witness,
+        };
+        walker.current((thread, born), route, &mut Worker::zeroed(), || Ok(room))?;
+        Ok(parent)
     }
 }
 

@@ -4,13 +4,18 @@ package main
 // size of its own, which its root span states, so a call's byte count tells whose it is.
 
 import (
+	"bufio"
 	"bytes"
+	"cmp"
 	"context"
+	"fmt"
 	"io"
 	"log"
 	"net"
 	"net/http"
+	"net/http/httptest"
 	"strconv"
+	"strings"
 	"sync"
 
 	"go.opentelemetry.io/contrib/instrumentation/net/http/otelhttp"
@@ -30,6 +35,9 @@ const (
 var instrumentation = []otelhttp.Option{
 	otelhttp.WithTracerProvider(provider),
 	otelhttp.WithPropagators(propagation.TraceContext{}),
+	otelhttp.WithSpanNameFormatter(func(operation string, _ *http.Request) string {
+		return cmp.Or(operation, "post")
+	}),
 }
 
 func echo(response http.ResponseWriter, request *http.Request) {
@@ -115,14 +123,79 @@ func pooledConnection(arguments) {
 	postInTurn(tracedClient(nil), serve(&http.Server{Handler: http.HandlerFunc(echo)}))
 }
 
-// One connection's goroutine serves sampled and unsampled requests in turn.
-func keepAlive(arguments) {
+func tracedEcho() http.Handler {
 	handler := func(response http.ResponseWriter, request *http.Request) {
+
+		trace.SpanFromContext(request.Context()).SetAttributes(payloadKey.Int64(request.ContentLength))
 		mark(request.Context(), required)
 		echo(response, request)
 	}
-	traced := otelhttp.NewHandler(http.HandlerFunc(handler), "echo", instrumentation...)
-	postInTurn(tracedClient(nil), serve(&http.Server{Handler: traced}))
+	return otelhttp.NewHandler(http.HandlerFunc(handler), "echo", instrumentation...)
+}
+
+// One connection's goroutine serves sampled and unsampled requests in turn.
+func keepAlive(arguments) {
+	postInTurn(tracedClient(nil), serve(&http.Server{Handler: tracedEcho()}))
+}
+
+// The same through TLS, on a connection that an unsampled request opens: a handshake has sizes of its own.
+func keepAliveTLS(arguments) {
+	server := httptest.NewUnstartedServer(tracedEcho())
+	server.StartTLS()
+	transport := server.Client().Transport.(*http.Transport)
+	transport.TLSClientConfig.DynamicRecordSizingDisabled = true
+	client := &http.Client{Transport: otelhttp.NewTransport(transport, instrumentation...)}
+	inSpan(noSpan, "unsampled request", func(ctx context.Context) {
+		// Records grow to their full size once 128 KiB have been sent.
+		drain(post(ctx, client, server.URL, 1<<18))
+	})
+	postInTurn(client, server.URL)
+}
+
+// The server finds each next request in its buffer, with no read between two responses.
+func pipelined(arguments) {
+	address := strings.TrimPrefix(serve(&http.Server{Handler: tracedEcho()}), "http://")
+	connection := must(net.Dial("tcp", address))
+	defer connection.Close()
+	var requests bytes.Buffer
+	for index := range 3 {
+		size := (index + 1) * payloadStep
+		fmt.Fprintf(&requests, "POST / HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n", size)
+		fmt.Fprintf(&requests, "traceparent: 00-%032x-%016x-%02x\r\n\r\n%*s", size, size, 1-index%2, size, "")
+	}
+	must(connection.Write(requests.Bytes()))
+	responses := bufio.NewReader(connection)
+	for range 3 {
+		drain(must(http.ReadResponse(responses, nil)))
+	}
+}
+
+// A handler gives its connection away, and others write to it after the server span's end.
+func hijacked(arguments) {
+	connections := make(chan net.Conn)
+	var taken net.Conn
+	upgrade := otelhttp.NewHandler(http.HandlerFunc(func(response http.ResponseWriter, _ *http.Request) {
+		taken, _, _ = http.NewResponseController(response).Hijack()
+	}), "upgrade", instrumentation...)
+	url := serve(&http.Server{Handler: http.HandlerFunc(func(response http.ResponseWriter, request *http.Request) {
+		upgrade.ServeHTTP(response, request)
+		connections <- taken
+	})})
+	client := must(net.Dial("tcp", strings.TrimPrefix(url, "http://")))
+	must(io.WriteString(client, "GET / HTTP/1.1\r\nHost: a\r\n\r\n"))
+	must((<-connections).Write(make([]byte, payloadStep)))
+}
+
+// A request sends twice before it reads either reply.
+func twoOpenReplies(arguments) {
+	url := serve(&http.Server{Handler: http.HandlerFunc(echo)})
+	client := tracedClient(nil)
+	inRequest(0, func(ctx context.Context, size int) {
+		first, second := post(ctx, client, url, size), post(ctx, client, url, size)
+		drain(first)
+		drain(second)
+		mark(ctx, required)
+	})
 }
 
 // All requests are in flight at once on one HTTP/2 connection.

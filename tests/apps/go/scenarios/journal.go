@@ -23,13 +23,18 @@ const (
 // mark opens a missing file whose path spells the span that the call belongs to. A call that
 // belongs to no sampled span spells "forbidden".
 func mark(ctx context.Context, duty duty) {
+	open(markPath(ctx, duty))
+}
+
+// markPath gives such a path, which the caller has opened once.
+func markPath(ctx context.Context, duty duty) string {
 	span := trace.SpanContextFromContext(ctx)
 	if !span.IsSampled() {
 		duty = "forbidden"
 	}
 	path := fmt.Sprintf("/kernspan-mark/%s/%s/%s", duty, span.TraceID(), span.SpanID())
 	journal.count(path)
-	open(path)
+	return path
 }
 
 // recorder keeps spans and marks in memory, so that it makes no system calls inside a span.

@@ -48,6 +48,18 @@ var scenarios = map[string]func(arguments){
 	"pooled-connection":  pooledConnection,
 	"keep-alive":         keepAlive,
 	"multiplexed":        multiplexed,
+	"keep-alive-tls":     keepAliveTLS,
+	"pipelined":          pipelined,
+	"hijacked":           hijacked,
+	"two-open-replies":   twoOpenReplies,
+
+	"fan-out":               fanOut,
+	"stragglers":            stragglers,
+	"older-than-child":      olderThanChild,
+	"goroutine-per-message": goroutinePerMessage,
+	"idle-worker":           idleWorker,
+	"subprocesses":          subprocesses,
+	"lingering-subprocess":  lingeringSubprocess,
 
 	"writes":        writes,
 	"connect":       connect,

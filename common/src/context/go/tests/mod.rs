@@ -1,16 +1,32 @@
-use std::{cell::RefCell, collections::HashMap};
+mod heirs;
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashMap,
+};
 
 use super::*;
 use crate::memory::FakeMemory;
 
 #[derive(Default)]
-struct Tables {
+pub(super) struct Tables {
     tops: RefCell<HashMap<Goroutine, SpanKey>>,
     frames: RefCell<HashMap<SpanKey, &'static Frame>>,
-    memory: FakeMemory,
+    births: RefCell<HashMap<SpanKey, &'static Births>>,
+    pub memory: FakeMemory,
 }
 
 impl Notes for Tables {
+    fn prepend(&self, first: &Cell<u64>, key: SpanKey, next: &Cell<u64>) -> bool {
+        let open = first.get() != SpanKey::CLOSED.0;
+        if open {
+            next.set(first.replace(key.0));
+        }
+        open
+    }
+    fn take(&self, first: &Cell<u64>, rest: SpanKey) -> SpanKey {
+        SpanKey(first.replace(rest.0))
+    }
     fn top(&self, goroutine: Goroutine) -> Option<SpanKey> {
         self.tops.borrow().get(&goroutine).copied()
     }
@@ -35,12 +51,29 @@ impl Notes for Tables {
     fn forget(&self, key: SpanKey) {
         self.frames.borrow_mut().remove(&key);
     }
+    fn births(&self, key: SpanKey) -> Option<&Births> {
+        self.births.borrow().get(&key).copied()
+    }
+    fn note_births(&self, key: SpanKey, fill: impl FnOnce(&mut Births)) {
+        let births = Box::leak(bytemuck::zeroed::<Births>().into());
+        fill(births);
+        self.births.borrow_mut().insert(key, births);
+    }
+    fn forget_births(&self, key: SpanKey) {
+        self.births.borrow_mut().remove(&key);
+    }
 }
 
 type TestStack<'a> = Stack<'a, FakeMemory, Tables>;
 
 impl Tables {
-    fn on(&self, goroutine: u64) -> TestStack<'_> {
+    pub fn is_empty(&self) -> bool {
+        self.frames.borrow().is_empty()
+            && self.tops.borrow().is_empty()
+            && self.births.borrow().is_empty()
+    }
+
+    pub fn on(&self, goroutine: u64) -> TestStack<'_> {
         Stack {
             memory: &self.memory,
             notes: self,
@@ -51,19 +84,26 @@ impl Tables {
 }
 
 impl TestStack<'_> {
-    fn start(&self, span: Started) -> Parent {
+    pub fn start(&self, span: Started) -> Parent {
         self.any_start();
         self.push(&span);
         span.ids
     }
 
-    fn call(&self) -> Result<u64, Miss> {
-        self.current().map(|parent| parent.span_id)
+    pub fn call(&self) -> Result<u64, Miss> {
+        self.current(true).map(|frame| frame.ids.span_id)
+    }
+
+    /// Ends a span, and says whether its calls are confirmed, if it has any.
+    fn verdict(&self, ids: &Parent) -> Option<bool> {
+        self.end(ids)
+            .filter(|ending| ending.has_calls)
+            .map(|ending| ending.confirmed)
     }
 }
 
 /// An internal span started by code of its own.
-fn span(trace: u64, id: u64, parent_id: u64) -> Started {
+pub(super) fn span(trace: u64, id: u64, parent_id: u64) -> Started {
     let ids = Parent {
         trace_id: [trace, 7],
         span_id: id,
@@ -92,14 +132,14 @@ fn nested_spans_get_their_own_calls_at_any_depth_and_leave_nothing_behind() {
                 .map_or((id, 0), |top| (top.trace_id[0], top.span_id));
             open.push(stack.start(span(trace, id, parent)));
         } else if let Some(top) = open.pop() {
-            assert_eq!(stack.end(&top), Some(Ending::Confirmed));
+            assert_eq!(stack.verdict(&top), Some(true));
         }
         assert_eq!(
             stack.call(),
             open.last().map(|top| top.span_id).ok_or(Miss::NoSpan)
         );
     }
-    assert!(tables.frames.borrow().is_empty() && tables.tops.borrow().is_empty());
+    assert!(tables.is_empty());
 }
 
 #[test]
@@ -109,10 +149,10 @@ fn a_span_ended_elsewhere_is_void_and_uncovers_the_one_below() {
     let request = stack.start(span(1, 1, 0));
     let handed_over = stack.start(span(1, 2, 1));
     assert_eq!(stack.call(), Ok(2));
-    assert_eq!(tables.on(2).end(&handed_over), Some(Ending::Void));
-    assert_eq!(stack.end(&handed_over), None);
+    assert_eq!(tables.on(2).verdict(&handed_over), Some(false));
+    assert_eq!(stack.verdict(&handed_over), None);
     assert_eq!(stack.call(), Ok(1));
-    assert_eq!(stack.end(&request), Some(Ending::Confirmed));
+    assert_eq!(stack.verdict(&request), Some(true));
 }
 
 #[test]
@@ -129,7 +169,7 @@ fn an_unsampled_start_silences_every_span_below() {
     assert_eq!(stack.call(), Err(Miss::Ambiguous));
     stack.end(&step);
     assert_eq!(stack.call(), Err(Miss::Ambiguous));
-    assert_eq!(stack.end(&batch), Some(Ending::Confirmed));
+    assert_eq!(stack.verdict(&batch), Some(true));
 }
 
 #[test]
@@ -139,7 +179,7 @@ fn a_span_of_another_trace_gets_its_calls_and_silences_the_one_below() {
     stack.start(span(1, 1, 0));
     let message = stack.start(span(2, 2, 0));
     assert_eq!(stack.call(), Ok(2));
-    assert_eq!(stack.end(&message), Some(Ending::Confirmed));
+    assert_eq!(stack.verdict(&message), Some(true));
     assert_eq!(stack.call(), Err(Miss::Ambiguous));
 }
 
@@ -179,7 +219,7 @@ fn an_end_out_of_order_voids_the_spans_above_however_many() {
             spans[1..]
                 .iter()
                 .rev()
-                .all(|span| stack.end(span) == Some(Ending::Void))
+                .all(|span| stack.verdict(span) == Some(false))
         );
     }
 }
@@ -191,7 +231,7 @@ fn the_end_of_an_older_unsampled_span_voids_the_top() {
     let sampled = stack.start(span(1, 1, 0));
     assert_eq!(stack.call(), Ok(1));
     stack.end_unsampled();
-    assert_eq!(stack.end(&sampled), Some(Ending::Void));
+    assert_eq!(stack.verdict(&sampled), Some(false));
 }
 
 #[test]
@@ -265,7 +305,7 @@ fn a_thread_works_for_its_goroutine_on_g0_but_not_in_a_signal_handler() {
         g_goid: 8,
         m_g0: 0,
         m_curg: 8,
-        ..Layout::default()
+        ..bytemuck::zeroed()
     };
     let mut memory = FakeMemory::default();
     let m = memory.add_words(&[0, 0]);
@@ -279,7 +319,7 @@ fn a_thread_works_for_its_goroutine_on_g0_but_not_in_a_signal_handler() {
     };
     let (own, nobody) = (Ok(Goroutine(42)), Err(Miss::NoSpan));
     assert_eq!(
-        threads.map(|thread| walker.running_goroutine(thread)),
+        threads.map(|thread| walker.running_g(thread).and_then(|g| walker.goroutine(g))),
         [own, own, nobody, nobody]
     );
 }

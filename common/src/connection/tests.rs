@@ -1,0 +1,212 @@
+use super::*;
+use crate::memory::FakeMemory;
+
+const THREAD: u32 = 5;
+
+/// Spans are numbered from 1, and the odd ones are sampled. 0 is none.
+#[derive(Default)]
+struct Rig {
+    memory: FakeMemory,
+    spans: Vec<(Parent, Witness)>,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let mut rig = Self::default();
+        for span_id in 0..8 {
+            let witness = Witness([[rig.memory.add_words(&[0]), 0]; 4]);
+            rig.spans.push((
+                Parent {
+                    span_id,
+                    ..Parent::zeroed()
+                },
+                witness,
+            ));
+        }
+        rig
+    }
+
+    fn caller(&self, span: u64) -> Caller<'_> {
+        let (parent, witness) = &self.spans[span as usize];
+        Caller {
+            worker: Worker { task: 1, span },
+            thread: THREAD,
+            sampled: (span % 2 == 1).then_some((parent, witness)),
+        }
+    }
+
+    fn handled(&self, span: usize, when: u64) -> Handled {
+        let (parent, witness) = self.spans[span];
+        Handled {
+            when,
+            parent,
+            witness,
+        }
+    }
+
+    fn end(&mut self, span: usize) {
+        self.memory.set(self.spans[span].1.0[0][0], 0, 1);
+    }
+
+    fn loop_reads(&self, connection: &mut Connection) -> Whose {
+        connection.receive_reply(&self.memory, &self.caller(0), true)
+    }
+}
+
+fn with_bytes<T>(text: &[u8], work: impl FnOnce(Bytes<FakeMemory>) -> T) -> T {
+    let mut memory = FakeMemory::default();
+    let address = memory.add(text);
+    work(Bytes {
+        memory: &memory,
+        address,
+        length: text.len() as u64,
+    })
+}
+
+fn is_multiplexed(text: &[u8]) -> bool {
+    with_bytes(text, |bytes| bytes.start_multiplexing())
+}
+
+fn client_hello(protocols: &[u8]) -> Vec<u8> {
+    let length = protocols.len() as u8;
+    let head = [
+        &[22, 3, 1, 2, 0, 1, 0, 1, 252, 3, 3][..],
+        &[7; 32],
+        &[2, 9, 9],
+        &[0, 2, 19, 1],
+        &[1, 0],
+        &[1, 0],
+    ];
+    let server_name = [0, 0, 0, 5, 0, 16, 2, b'h', b'2'];
+    let alpn = [0, 16, 0, length + 2, 0, length];
+    [
+        &head.concat()[..],
+        &server_name,
+        &alpn,
+        protocols,
+        b"\x02h2\0",
+    ]
+    .concat()
+}
+
+#[test]
+fn a_pools_replies_go_to_each_user_in_turn_or_to_nobody() {
+    let (rig, mut connection) = (Rig::new(), Connection::zeroed());
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..1000 {
+        let user = random.u64(..8);
+        for _ in 0..random.u8(1..3) {
+            assert_eq!(connection.send_request(&rig.caller(user)), Whose::Caller);
+        }
+        for _ in 0..random.u8(1..3) {
+            let owner = (rig.loop_reads(&mut connection) == Whose::Owner)
+                .then_some(connection.owner.span_id);
+            assert_eq!(owner, (user % 2 == 1).then_some(user));
+        }
+    }
+}
+
+#[test]
+fn two_unanswered_writers_silence_a_loops_reads_for_good_but_not_a_threads_own() {
+    let (rig, mut connection) = (Rig::new(), Connection::zeroed());
+    connection.send_request(&rig.caller(2));
+    connection.send_request(&rig.caller(4));
+    for _ in 0..2 {
+        assert_eq!(rig.loop_reads(&mut connection), Whose::Shared);
+        assert_eq!(connection.send_request(&rig.caller(1)), Whose::Caller);
+    }
+    assert_eq!(
+        connection.receive_reply(&rig.memory, &rig.caller(1), false),
+        Whose::Caller
+    );
+}
+
+#[test]
+fn another_threads_loop_does_not_read_for_the_writer() {
+    let (rig, mut connection) = (Rig::new(), Connection::zeroed());
+    connection.send_request(&Caller {
+        thread: THREAD + 1,
+        ..rig.caller(1)
+    });
+    assert_eq!(rig.loop_reads(&mut connection), Whose::Nobody);
+}
+
+#[test]
+fn only_a_final_http_response_outlasts_its_span() {
+    for (reply, after_the_end) in [
+        ("HTTP/1.1 200 OK", Whose::EndedOwner),
+        ("HTTP/1.1 101 Switching Protocols", Whose::Nobody),
+        ("+subscribed to all", Whose::Nobody),
+    ] {
+        let (mut rig, mut connection) = (Rig::new(), Connection::zeroed());
+        connection.send_request(&rig.caller(1));
+        assert!(with_bytes(reply.as_bytes(), |bytes| connection
+            .received(Some(bytes), false)));
+        rig.end(1);
+        assert_eq!(rig.loop_reads(&mut connection), after_the_end);
+        assert!(!connection.received(None::<Bytes<FakeMemory>>, true));
+    }
+}
+
+#[test]
+fn a_response_goes_to_the_span_handled_since_its_request_until_the_next_is_read() {
+    let (rig, mut connection) = (Rig::new(), Connection::zeroed());
+    let server = rig.caller(0);
+    connection.receive_request(&server, false, || 10);
+    assert!(!connection.is_answered_by(&rig.handled(3, 9)));
+    connection.receive_request(&server, true, || 12);
+    let handled = rig.handled(1, 11);
+    assert!(connection.is_answered_by(&handled));
+
+    assert_eq!(
+        connection.send_response(&server, Some(&handled)),
+        Whose::Owner
+    );
+    assert_eq!(connection.send_response(&server, None), Whose::Owner);
+    assert_eq!(connection.owner.span_id, 1);
+    connection.receive_request(&server, false, || 13);
+    assert!(!connection.is_answered_by(&handled));
+    assert_eq!(connection.send_response(&server, None), Whose::Caller);
+}
+
+#[test]
+fn a_write_in_no_span_is_the_last_writers_only_if_that_left_bytes_over() {
+    for (all, whose) in [(false, Whose::Owner), (true, Whose::Caller)] {
+        let (rig, mut connection) = (Rig::new(), Connection::zeroed());
+        connection.send_response(&rig.caller(1), None);
+        connection.sent(all);
+        assert_eq!(connection.send_response(&rig.caller(0), None), whose);
+    }
+}
+
+#[test]
+fn http2_is_known_by_its_preface_its_frames_or_an_offer_in_tls() {
+    assert!(is_multiplexed(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"));
+    assert!(is_multiplexed(b"\0\0\x02\x01\x04\0\0\0\x07\x82\x86"));
+    assert!(is_multiplexed(b"\0\0\0\x04\0\0\0\0\0"));
+    assert!(is_multiplexed(&client_hello(b"\x08http/1.1\x02h2")));
+    assert!(!is_multiplexed(&client_hello(b"\x08http/1.1")));
+    let postgres: [&[u8]; 2] = [b"\0\0\0\x08\x04\xd2\x16\x2f", b"\0\0\0\x29\0\x03\0\0user\0"];
+    assert!(
+        !postgres
+            .into_iter()
+            .chain([b"PUT / HTTP/1.1\r\n".as_slice(), b""])
+            .any(is_multiplexed)
+    );
+}
+
+#[test]
+fn a_cut_or_corrupt_hello_is_read_no_further_than_it_goes() {
+    let whole = client_hello(b"\x02h2");
+    let mut random = fastrand::Rng::with_seed(1);
+    for length in 0..whole.len() - 4 {
+        let mut hello = whole.clone();
+        assert!(!with_bytes(&hello, |bytes| Bytes {
+            length: length as u64,
+            ..bytes
+        }
+        .start_multiplexing()));
+        hello[length] = random.u8(..);
+        is_multiplexed(&hello);
+    }
+}

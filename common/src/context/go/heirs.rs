@@ -1,0 +1,224 @@
+//! The rules by which a goroutine inherits the span that it was started in.
+//!
+//! A heir was started by the application's own code, directly by the goroutine that has the span, after the span
+//! began. A shared worker can be all of that, so a heir's calls count only if it is gone soon after the span's end.
+
+use core::cell::Cell;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{
+    Arming, Ending, Frame, Goroutine, MAX_SPAWNERS, Notes, SpanKey, Walker, stack::WALK_LIMIT,
+};
+use crate::{context::Miss, memory::Memory};
+
+/// How long a heir may take to finish after its span's end.
+const GRACE_NS: u64 = 100_000_000;
+/// After this many spans with no would-be heir, births are not noted until there is one.
+const BARREN_SPANS: u64 = 1024;
+/// The most heirs of one list that are settled.
+const HEIR_LIMIT: u32 = 1 << 16;
+/// The runtime's `_Gdead`, and the bit that the collector adds to a status.
+const DEAD: u32 = 6;
+const SCANNING: u32 = 0x1000;
+
+/// What the goroutines of one process share.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Shared {
+    /// The address from which the layout measures code and data.
+    pub anchor: u64,
+    /// The first of the heirs whose spans have ended before they did.
+    pub orphans: u64,
+    pub barren_spans: u64,
+}
+
+pub struct Heirs<'a, M, N> {
+    pub walker: &'a Walker<'a, M>,
+    pub notes: &'a N,
+    pub arming: Arming,
+    /// The fields of [`Shared`].
+    pub anchor: u64,
+    pub orphans: &'a Cell<u64>,
+    pub barren_spans: &'a Cell<u64>,
+}
+
+impl<'a, M: Memory, N: Notes> Heirs<'a, M, N> {
+    /// Readies a span that has just been pushed to have heirs.
+    #[inline(always)]
+    pub fn expect(&self, span: SpanKey) {
+        let barren = self.barren_spans.get();
+        if barren < BARREN_SPANS
+            && self.walker.layout.births.spawner_count != 0
+            && let Some(frame) = self.notes.frame(span)
+        {
+            self.barren_spans.set(barren + 1);
+            frame.has_births.set(true);
+            // After a failure they say that nothing is known.
+            self.notes.note_births(span, |births| {
+                _ = self.walker.note_births(self.anchor, births)
+            });
+        }
+    }
+
+    /// Gives a goroutine that has no frame the one that it inherits, if any.
+    #[inline(always)]
+    pub fn inherit(&self, g: u64, heir: Goroutine) -> Result<(), Miss> {
+        let (memory, layout) = (self.walker.memory, &self.walker.layout.births);
+        if layout.spawner_count == 0 || self.notes.top(heir).is_some() {
+            return Ok(());
+        }
+        let parent = Goroutine(memory.word(g, layout.g_parent_goid)?);
+        let Some(top) = self.notes.top(parent) else {
+            return Ok(());
+        };
+        if !self.is_spawner(memory.word(g, layout.g_gopc)?) {
+            return Ok(());
+        }
+        self.barren_spans.set(0);
+
+        let span = self.span_at_birth(top, parent, heir)?;
+        let lender = self.notes.frame(span).ok_or(Miss::NoSpan)?;
+        let frame = Frame {
+            heir: g,
+            needs_every_start: lender.needs_every_start,
+            ..Frame::new(lender.ids, heir, lender.arming)
+        };
+        let key = span.inherited_by(heir);
+        // The parent runs meanwhile: its frame may have been freed, and its memory reused, under the copy.
+        if lender.is_in_doubt(self.arming) || frame.key() != key || self.notes.frame(key).is_some()
+        {
+            return Err(Miss::Ambiguous);
+        }
+        if !self.notes.open(key, frame) {
+            return Err(Miss::NoSpan);
+        }
+        let frame = self.notes.frame(key).ok_or(Miss::NoSpan)?;
+        if self.notes.prepend(&lender.heirs, key, &frame.next_heir) {
+            self.notes.set_top(heir, key);
+            return Ok(());
+        }
+        self.notes.close(frame);
+        self.notes.forget(key);
+        Err(Miss::Ambiguous)
+    }
+
+    #[inline(always)]
+    fn is_spawner(&self, address: u64) -> bool {
+        let layout = &self.walker.layout.births;
+        let mut found = 0u64;
+        self.walker
+            .memory
+            .repeat(layout.spawner_count, &mut found, |found, index| {
+                let range = layout.spawners[index as usize % MAX_SPAWNERS];
+                *found = range.holds(self.anchor, address).into();
+                *found == 0
+            });
+        found != 0
+    }
+
+    /// The innermost span that `parent` started before it started `heir`, and still has open.
+    #[inline(always)]
+    fn span_at_birth(
+        &self,
+        top: SpanKey,
+        parent: Goroutine,
+        heir: Goroutine,
+    ) -> Result<SpanKey, Miss> {
+        const FOUND: u64 = 1;
+        const UNKNOWN: u64 = 2;
+        let memory = self.walker.memory;
+        let mut state = [top.0, 0];
+        memory.repeat(WALK_LIMIT, &mut state, |[key, outcome], _| {
+            let frame = self.notes.frame(SpanKey(*key));
+            let Some(frame) = frame.filter(|frame| frame.goroutine == parent && frame.heir == 0)
+            else {
+                return false;
+            };
+            if frame.ended.get() == 0 {
+                let births = self.notes.births(SpanKey(*key)).ok_or(Miss::Ambiguous);
+                *outcome = match births.and_then(|births| births.is_later(memory, heir)) {
+                    Ok(later) => u64::from(later) * FOUND,
+                    Err(_) => UNKNOWN,
+                };
+            } else if frame.foreign_starts.get() != 0 {
+                *outcome = UNKNOWN;
+            }
+            if *outcome == 0 {
+                *key = frame.below.0;
+            }
+            *outcome == 0
+        });
+        match state {
+            [key, FOUND] => Ok(SpanKey(key)),
+            [_, UNKNOWN] => Err(Miss::Ambiguous),
+            _ => Err(Miss::NoSpan),
+        }
+    }
+
+    /// Settles the heirs of a span that has ended `now`.
+    #[inline(always)]
+    pub fn span_ended(&self, ending: Ending, now: u64, verdict: impl Fn(&Frame, bool)) {
+        if ending.heirs != SpanKey::NONE {
+            self.settle(ending.heirs, ending.confirmed, now, verdict);
+        }
+    }
+
+    /// Looks again at the heirs that had yet to finish when their spans ended.
+    #[inline(always)]
+    pub fn review_orphans(&self, now: u64, verdict: impl Fn(&Frame, bool)) {
+        self.settle(
+            self.notes.take(self.orphans, SpanKey::NONE),
+            true,
+            now,
+            verdict,
+        );
+    }
+
+    #[inline(always)]
+    fn settle(&self, mut next: SpanKey, confirmed: bool, now: u64, verdict: impl Fn(&Frame, bool)) {
+        self.walker.memory.repeat(HEIR_LIMIT, &mut next, |next, _| {
+            let key = *next;
+            let Some(frame) = self.notes.frame(key) else {
+                return false;
+            };
+            *next = SpanKey(frame.next_heir.get());
+            if frame.orphaned.get() == 0 {
+                frame.orphaned.set(now);
+            }
+            let gone = self.is_gone(frame);
+            let hopeful = confirmed && !frame.void.get() && frame.foreign_starts.get() == 0;
+            let may_wait = hopeful
+                && !gone
+                && frame.has_calls.get()
+                && now < frame.orphaned.get().wrapping_add(GRACE_NS);
+            if !(may_wait && self.notes.prepend(self.orphans, key, &frame.next_heir)) {
+                if frame.has_calls.get() {
+                    verdict(frame, hopeful && gone);
+                }
+                let goroutine = frame.goroutine;
+                self.notes.close(frame);
+                // One that lives pops the frame itself.
+                if gone {
+                    self.notes.clear_top(goroutine);
+                    self.notes.forget(key);
+                }
+            }
+            true
+        });
+    }
+
+    /// A `g` is never freed, but is given to later goroutines.
+    #[inline(always)]
+    fn is_gone(&self, frame: &Frame) -> bool {
+        let status = self
+            .walker
+            .memory
+            .at::<u32>(frame.heir, self.walker.layout.births.g_status);
+        status.is_ok_and(|status| status & !SCANNING == DEAD)
+            || self
+                .walker
+                .goroutine(frame.heir)
+                .is_ok_and(|id| id != frame.goroutine)
+    }
+}
