@@ -4,6 +4,7 @@
 //! log of every socket read and write. Each message carries its request's tag, so that log alone says
 //! whose a call is; a thread and a time say which call a span of the agent reports.
 
+mod multiplexed;
 mod owners;
 mod postgres;
 mod request;

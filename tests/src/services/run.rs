@@ -14,9 +14,6 @@ use crate::{Account, Agent, Cgroup, EVERY_CALL, Process, Program, Sink, Span, wa
 
 const LOG: &str = "strace.log";
 
-/// A tag is within this many bytes of the start of a message.
-const DATA_LENGTH: usize = 256;
-
 /// A server that logs its URL, and whose workers each print `ready`.
 pub struct Service {
     program: Program,
@@ -39,10 +36,11 @@ impl Service {
         }
     }
 
-    /// A command in `apps/services/go`.
-    pub fn go(name: &str) -> Self {
+    /// A command in `apps/services/go`, with its arguments.
+    pub fn go(command: &str) -> Self {
+        let mut words = command.split(' ');
         Self {
-            program: Program::cached(&format!("go/services/{name}")),
+            program: Program::cached(&format!("go/services/{}", words.next().unwrap())).args(words),
             workers: 1,
             requests_per_client: 30,
         }
@@ -55,11 +53,12 @@ impl Service {
         }
     }
 
-    pub(super) fn run(self) -> Run {
+    /// strace logs the first `data_length` bytes of each call.
+    pub(super) fn run(self, data_length: usize) -> Run {
         let sink = Sink::start();
         let cgroup = Cgroup::create();
         let enter = Program::shell(r#"echo $$ > "$CGROUP/cgroup.procs" && exec "$@""#);
-        let program = strace::program(LOG, DATA_LENGTH)
+        let program = strace::program(LOG, data_length)
             .wrapping(enter.wrapping(self.program))
             .env("CGROUP", cgroup.path())
             .env("OTEL_EXPORTER_OTLP_ENDPOINT", &sink.url())

@@ -54,10 +54,16 @@ fn order(connection: &mut BufReader<TcpStream>, request: Request) -> io::Result<
 
     let head = read_head(connection)?;
     assert!(head.starts_with("HTTP/1.1 200"), "{head}");
-    let expected = [body, request.downstream_reply(), tag.into_bytes()].concat();
-    let mut answer = vec![0; expected.len()];
+    let length = head
+        .to_lowercase()
+        .lines()
+        .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+    let mut answer = vec![0; length.expect("the answer has a length")];
     connection.read_exact(&mut answer)?;
-    assert!(answer == expected, "{request:?} got a wrong answer");
+    assert!(
+        answer.starts_with(&body) && answer.ends_with(tag.as_bytes()),
+        "{request:?} got a wrong answer"
+    );
     Ok(())
 }
 

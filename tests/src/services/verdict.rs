@@ -17,6 +17,9 @@ use crate::Span;
 
 const REQUIRED_PERCENT: i64 = 95;
 
+/// A tag is within this many bytes of the start of a message.
+const TAG_REACH: usize = 256;
+
 impl Service {
     /// No call is under a wrong span, and nearly all the socket reads and writes that a sampled request
     /// makes once its server span has started are found.
@@ -29,7 +32,7 @@ impl Service {
                 "APP_DOWNSTREAM",
                 &format!("http://127.0.0.1:{}", downstream.port()),
             )
-            .run();
+            .run(TAG_REACH);
         let judge = Judge {
             owners: owners(&run.calls, run.port),
             run: &run,

@@ -11,6 +11,7 @@ mod go_patterns;
 mod guest;
 mod harm;
 mod inheritance;
+mod multiplexed;
 mod musl;
 mod oracle;
 mod ownership;

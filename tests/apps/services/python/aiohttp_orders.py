@@ -1,19 +1,17 @@
 """aiohttp's server and client with asyncpg. The argument names the loop: asyncio or uvloop."""
 
-import asyncio
 import importlib
 import sys
 
 import aiohttp
+import aiohttp_server
 import asyncpg
 import shop
 from aiohttp import web
 from opentelemetry.instrumentation.aiohttp_client import AioHttpClientInstrumentor
-from opentelemetry.instrumentation.aiohttp_server import AioHttpServerInstrumentor
 from opentelemetry.instrumentation.asyncpg import AsyncPGInstrumentor
 
 AioHttpClientInstrumentor().instrument()
-AioHttpServerInstrumentor().instrument()
 AsyncPGInstrumentor().instrument()
 
 
@@ -30,14 +28,7 @@ async def serve():
         row = await database.fetchval(shop.query(tag))
         return web.Response(body=body + stock + row.encode())
 
-    app = web.Application()
-    app.router.add_post("/orders/{tag}", order)
-    runner = web.AppRunner(app)
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", 0).start()
-    print(f"listening on http://127.0.0.1:{runner.addresses[0][1]}", file=sys.stderr)
-    shop.say_ready()
-    await asyncio.Event().wait()
+    await aiohttp_server.serve(order)
 
 
 importlib.import_module(sys.argv[1]).run(serve())

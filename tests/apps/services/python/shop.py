@@ -1,6 +1,6 @@
 """What the services share: their settings, their query and the SDK's usual set-up.
 
-Each answers POST /orders/TAG with the request's body, the downstream's reply and a database row.
+Each answers POST /orders/TAG with the request's body, what it has fetched, and last the tag.
 """
 
 import os

@@ -4,9 +4,11 @@ package shop
 import (
 	"context"
 	"fmt"
+	"hash/crc32"
 	"log"
 	"net"
 	"net/http"
+	"time"
 
 	"go.opentelemetry.io/contrib/instrumentation/net/http/otelhttp"
 	"go.opentelemetry.io/otel"
@@ -48,4 +50,11 @@ func Check(err error) {
 func Must[T any](value T, err error) T {
 	Check(err)
 	return value
+}
+
+// Stock is the work behind a multiplexed call. It takes a time that depends on the tag, so that
+// replies overtake each other, and answers with the tag.
+func Stock(tag string) string {
+	time.Sleep(time.Duration(crc32.ChecksumIEEE([]byte(tag))%8) * time.Millisecond)
+	return tag
 }
