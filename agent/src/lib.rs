@@ -4,6 +4,7 @@
 
 pub mod account;
 pub mod cli;
+mod config;
 pub mod export;
 pub mod join;
 pub mod kernel;

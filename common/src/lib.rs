@@ -10,6 +10,7 @@ pub mod kernel_offsets;
 pub mod memory;
 pub mod process;
 pub mod record;
+pub mod scope;
 pub mod shape;
 pub mod uring;
 

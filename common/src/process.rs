@@ -43,13 +43,17 @@ pub struct Facts {
     pub id: ProcessId,
     /// When it was forked, on the boot clock.
     pub born: u64,
+    /// The id of its cgroup in the v2 hierarchy.
+    pub cgroup: u64,
+    /// How much code it had mapped at the last survey without a reader. A runtime that is loaded late adds to it.
+    pub code_pages: u64,
     /// Its pid in the kernel's first namespace, which keys the table.
     pub global_pid: u32,
     /// Its pid in the agent's namespace; 0 if it has none there.
     pub pid: u32,
     /// Its pid in its own namespace.
     pub vpid: u32,
-    /// 0 if it is traced for its cgroup alone, and so only while it stays there; else 1.
+    /// 1 if it was named, or descends from one that was. Any other is a target only while the scope covers it.
     pub by_descent: u8,
     /// 1 from a fork until an exec.
     pub forked: u8,
@@ -165,7 +169,5 @@ pub struct Reader {
     pub python: python::Layout,
 }
 
-/// The most cgroups that can be targets at once.
-pub const MAX_CGROUPS: u32 = 32;
 /// The most processes that can be targets at once.
 pub const MAX_PROCESSES: u32 = 16_384;

@@ -10,7 +10,7 @@ use kernspan_common::record::{Call, CallKey, Counter, Kind, SLOW_CALL_NS};
 
 use crate::{
     bpf, go,
-    maps::{FOLDING, count, for_each, setting},
+    maps::{count, for_each, switches},
     ring, subprocess,
     thread::{THREADS, Thread},
     uring,
@@ -28,7 +28,7 @@ pub fn add(thread: &mut Thread) {
         fold_lock,
         ..
     } = thread;
-    if setting(&FOLDING) == 0 || call.total_ns >= SLOW_CALL_NS || bpf::swap(fold_lock, 1) != 0 {
+    if switches().fold == 0 || call.total_ns >= SLOW_CALL_NS || bpf::swap(fold_lock, 1) != 0 {
         return write(call);
     }
     if !same_key(&fold.key, &call.key) {

@@ -18,6 +18,7 @@ mod path;
 mod process;
 mod python;
 mod ring;
+mod scope;
 mod socket;
 mod subprocess;
 mod syscall;

@@ -6,7 +6,7 @@ use aya_ebpf::{
     bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
     helpers::generated::bpf_for_each_map_elem,
     macros::map,
-    maps::{HashMap, LruHashMap, PerCpuArray, ProgramArray},
+    maps::{Array, HashMap, LruHashMap, PerCpuArray, ProgramArray},
 };
 
 use kernspan_common::{
@@ -14,6 +14,7 @@ use kernspan_common::{
     kernel_offsets::KernelOffsets,
     process::{MAX_PROCESSES, Process, ProcessId, Reader, SLOTS},
     record::Counter,
+    scope::Switches,
 };
 
 use crate::bpf;
@@ -36,9 +37,13 @@ pub fn setting<T: Copy>(value: &T) -> T {
     unsafe { ptr::read_volatile(value) }
 }
 
-/// 1 if repeated calls are folded.
-#[unsafe(no_mangle)]
-pub static FOLDING: u32 = 0;
+#[map]
+static SWITCHES: Array<Switches> = Array::with_max_entries(1, 0);
+
+#[inline(always)]
+pub fn switches() -> Switches {
+    SWITCHES.get(0).copied().unwrap_or(bytemuck::zeroed())
+}
 
 /// The targets, by global pid.
 #[map]

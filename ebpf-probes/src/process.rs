@@ -1,24 +1,22 @@
-//! Keeps the table of targets: adopts the processes that the agent names, and follows fork, exec and exit.
+//! Keeps the table of targets: follows fork, exec and exit.
 
 use aya_ebpf::{
-    bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    bindings::BPF_NOEXIST,
     macros::{btf_tracepoint, map},
-    maps::{CgroupArray, HashMap, RingBuf},
+    maps::RingBuf,
     programs::BtfTracePointContext,
 };
 use bytemuck::Zeroable;
 use kernspan_common::{
     context::Miss,
-    memory::Memory,
-    process::{Facts, MAX_CGROUPS, MAX_PROCESSES, Process, ProcessId, Runtime},
+    process::{Facts, Process, ProcessId, Runtime},
     record::Counter,
 };
 
 use crate::{
-    bpf::{self, Kernel},
-    fold,
-    maps::{PROCESSES, READERS, count, entry, offset, put, setting},
-    subprocess, syscall,
+    bpf, fold,
+    maps::{PROCESSES, READERS, count, entry, offset, put},
+    scope, subprocess, syscall,
     task::{Task, current_ids},
     thread::{THREADS, Thread},
 };
@@ -28,22 +26,7 @@ use crate::{
 #[map]
 static PROCESS_EVENTS: RingBuf = RingBuf::with_byte_size(1 << 18, 0);
 
-/// The pids, in the agent's namespace, for `adopt` to make targets of; each with its `by_descent`.
-#[map]
-static WANTED: HashMap<u32, u8> = HashMap::with_max_entries(MAX_PROCESSES, BPF_F_NO_PREALLOC);
-
-#[map]
-static CGROUPS: CgroupArray = CgroupArray::with_max_entries(MAX_CGROUPS, 0);
-
-#[unsafe(no_mangle)]
-static CGROUP_COUNT: u32 = 0;
-
-/// 1 if every process in the agent's pid namespace is a target.
-#[unsafe(no_mangle)]
-static TRACING_ALL: u32 = 0;
-
 const PF_FORKNOEXEC: u32 = 0x40;
-const PF_KTHREAD: u32 = 0x20_0000;
 
 static mut LAST_SERIAL: u64 = 0;
 
@@ -55,44 +38,13 @@ pub fn announce(facts: &Facts) {
     }
 }
 
-/// An iterator over tasks, which runs in the agent's own thread.
-#[unsafe(no_mangle)]
-#[unsafe(link_section = "iter/task")]
-extern "C" fn adopt(context: &[u64; 2]) -> i32 {
-    // `struct bpf_iter__task` is the iterator's state, then the task; after the last task that is null.
-    if context[1] != 0 {
-        let _ = adopt_if_wanted(Task(context[1]));
-    }
-    0
-}
-
-#[inline(always)]
-fn adopt_if_wanted(task: Task) -> Result<(), Miss> {
-    let global_pid: u32 = task.field(offset!(task_tgid))?;
-    if task.field::<u32>(offset!(task_pid))? != global_pid
-        || task.field::<u32>(offset!(task_flags))? & PF_KTHREAD != 0
-    {
-        return Ok(());
-    }
-    Task::current().note_as_agent()?;
-    let Some(&mut by_descent) = entry(&WANTED, &task.id_for_agent()?) else {
-        return Ok(());
-    };
-    match entry(&PROCESSES, &global_pid) {
-        Some(process) => process.facts.by_descent |= by_descent,
-        None if task.process_lives() => announce(&add(task, by_descent)?.facts),
-        None => {}
-    }
-    Ok(())
-}
-
 /// Makes a target of the process whose first thread is `leader`.
 #[inline(always)]
-fn add(leader: Task, by_descent: u8) -> Result<&'static mut Process, Miss> {
+pub fn add(leader: Task, by_descent: u8) -> Result<&'static mut Process, Miss> {
     static BLANK: Process = bytemuck::zeroed();
     let facts = Facts {
-        id: ProcessId::first_of(bpf::fetch_add(&raw mut LAST_SERIAL, 1) + 1),
         born: leader.field(offset!(task_start))?,
+        cgroup: scope::cgroup_id(leader)?,
         global_pid: leader.field(offset!(task_tgid))?,
         pid: leader.id_for_agent()?,
         vpid: leader.own_id()?,
@@ -109,6 +61,11 @@ fn add(leader: Task, by_descent: u8) -> Result<&'static mut Process, Miss> {
         Some(process) => {
             if inserted.is_ok() {
                 process.facts = facts;
+                // Last, as other CPUs leave alone an entry that has no id.
+                let id = ProcessId::first_of(bpf::fetch_add(&raw mut LAST_SERIAL, 1) + 1);
+                bpf::swap((&raw mut process.facts.id).cast::<u64>(), id.bits());
+            } else {
+                process.facts.by_descent |= by_descent;
             }
             Ok(process)
         }
@@ -121,13 +78,20 @@ fn add(leader: Task, by_descent: u8) -> Result<&'static mut Process, Miss> {
 
 #[btf_tracepoint]
 fn sched_process_fork(context: BtfTracePointContext) -> Result<(), Miss> {
-    let Some(parent) = entry(&PROCESSES, &current_ids().0) else {
-        return Ok(());
-    };
-    let task = Task(context.arg(1));
-    if task.field::<u32>(offset!(task_tgid))? == parent.facts.global_pid {
+    let (task, forker) = (Task(context.arg(1)), current_ids().0);
+    if task.field::<u32>(offset!(task_tgid))? == forker {
         return Ok(());
     }
+    let parent = entry(&PROCESSES, &forker);
+    let by_descent = parent.as_ref().is_some_and(|p| p.facts.by_descent != 0);
+    // `clone3` can start a child in another cgroup than its parent's.
+    if !by_descent && !scope::covers(task)? {
+        return Ok(());
+    }
+    let Some(parent) = parent else {
+        announce(&add(task, 0)?.facts);
+        return Ok(());
+    };
     let child = add(task, parent.facts.by_descent)?;
     subprocess::lend(parent, child);
     // A forked interpreter runs on at once. Go's probes belong to one process, and its children only exec.
@@ -150,9 +114,7 @@ fn sched_process_fork(context: BtfTracePointContext) -> Result<(), Miss> {
 #[btf_tracepoint]
 fn sched_process_exec(context: BtfTracePointContext) -> Result<(), Miss> {
     let Some(process) = entry(&PROCESSES, &current_ids().0) else {
-        if setting(&TRACING_ALL) != 0 && Task::current().id_for_agent()? != 0 {
-            announce(&add(Task::current(), 1)?.facts);
-        } else if in_target_cgroup() {
+        if scope::covers(Task::current())? {
             announce(&add(Task::current(), 0)?.facts);
         }
         return Ok(());
@@ -183,22 +145,16 @@ fn sched_process_exit(_context: BtfTracePointContext) {
     if let Some(process) = entry(&PROCESSES, &global_pid)
         && !Task::current().process_lives()
     {
-        let facts = process.facts;
-        // Threads that exit together may all see that none lives; one of them removes the entry.
-        if PROCESSES.remove(global_pid).is_ok() {
-            retire(facts);
-        }
+        remove(process.facts);
     }
 }
 
 #[inline(always)]
-fn in_target_cgroup() -> bool {
-    let mut found = 0u64;
-    Kernel.repeat(setting(&CGROUP_COUNT), &mut found, |found, index| {
-        *found = (CGROUPS.current_task_under_cgroup(index) == Ok(true)).into();
-        *found == 0
-    });
-    found != 0
+pub fn remove(facts: Facts) {
+    // Threads that exit together may all see that none lives; one of them removes the entry.
+    if PROCESSES.remove(facts.global_pid).is_ok() {
+        retire(facts);
+    }
 }
 
 #[inline(always)]

@@ -31,10 +31,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let mut checks = host::checks();
     if !any_failed(&checks) {
         let loaded = Kernel::load(Settings {
-            fold: true,
             ring_bytes: 1 << 20,
-            cgroups: 1,
-            all: true,
         });
         let uring = loaded.as_ref().ok().map(|(kernel, _)| uring_check(kernel));
         checks.push(check(

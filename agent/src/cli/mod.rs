@@ -6,8 +6,14 @@ mod watch;
 
 use std::{io::Write, process::ExitCode};
 
-use clap::{Parser, Subcommand};
+use anyhow::Context;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind};
 use log::Level;
+
+use crate::{
+    config::{self, Sources},
+    export::Environment,
+};
 
 /// Adds the kernel's side to the OpenTelemetry traces that your applications already send
 #[derive(Debug, Parser)]
@@ -27,7 +33,7 @@ enum Command {
     #[command(
         override_usage = "kernspan run [--pid N]... [--cgroup PATH]... [--all] [OPTIONS] [-- COMMAND [ARG]...]"
     )]
-    Run(run::Args),
+    Run(config::Options),
     /// Trace processes, receive their own spans too, and draw whole traces in the terminal
     #[command(
         override_usage = "kernspan watch [--pid N]... [--cgroup PATH]... [--all] [OPTIONS] [-- COMMAND [ARG]...]"
@@ -38,22 +44,34 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let command = Cli::parse().command;
     start_logging();
-    execute(command).unwrap_or_else(|error| {
+    execute().unwrap_or_else(|error| {
         log::error!("{error:#}");
         ExitCode::FAILURE
     })
 }
 
-fn execute(command: Command) -> anyhow::Result<ExitCode> {
+fn execute() -> anyhow::Result<ExitCode> {
+    let mut cli = Cli::command();
+    let matches = cli.get_matches_mut();
+    let (name, flags) = matches.subcommand().context("give a subcommand")?;
+    let subcommand = cli.find_subcommand_mut(name).context("give a subcommand")?;
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
         .max_blocking_threads(crate::supervisor::MOST_WORKERS + 16)
         .enable_all()
         .build()?;
-    let outcome = match command {
-        Command::Run(args) => runtime.block_on(run::main(args)),
+    let outcome = match Cli::from_arg_matches(&matches)?.command {
+        Command::Run(_) => {
+            let sources = Sources::new(subcommand, flags, Environment::of_process())?;
+            let config = sources.load()?;
+            if !config.options.tracing.has_target() {
+                subcommand
+                    .error(ErrorKind::MissingRequiredArgument, run::NO_TARGET)
+                    .exit();
+            }
+            runtime.block_on(run::main(sources, config))
+        }
         Command::Watch(args) => runtime.block_on(watch::main(args)),
         Command::Doctor(args) => doctor::main(&args),
     };

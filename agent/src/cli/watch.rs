@@ -19,7 +19,7 @@ use tokio::{
 use crate::{
     account::Account,
     export::{Environment, Exporter, detached},
-    supervisor::{self, Wiring},
+    supervisor::{self, Plan, Wiring},
     view::Viewer,
 };
 
@@ -30,6 +30,7 @@ const DEFAULT_SDK_DELAY: Duration = Duration::from_secs(5);
 const SHORT_SDK_DELAY: Duration = Duration::from_millis(200);
 
 #[derive(Debug, clap::Args)]
+#[command(mut_group("target", |group| group.required(true)))]
 pub struct Args {
     #[command(flatten)]
     tracing: supervisor::Options,
@@ -84,8 +85,9 @@ pub async fn main(args: Args) -> anyhow::Result<ExitCode> {
         account: Arc::clone(&account),
         command_env: command_env(addresses[0], &env),
         otlp_peers: addresses,
+        reloads: None,
     };
-    let status = supervisor::trace(args.tracing, wiring).await?;
+    let status = supervisor::trace(Plan::check(args.tracing, None)?, wiring).await?;
     exporter.finish().await;
     drop(keep_drawing);
     finish_drawing(drawn).await?;

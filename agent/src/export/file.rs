@@ -22,9 +22,11 @@ impl OutputFile {
         let mut options = File::options();
         let opened = options.append(true).create(true).mode(0o600).open(path);
         let mut file = opened.with_context(|| cannot_write(path))?;
-        if ends_mid_line(path).unwrap_or(false) {
-            file.write_all(b"\n").with_context(|| cannot_write(path))?;
-        }
+        let end_line = |file: &mut File| match ends_mid_line(path) {
+            Ok(true) => file.write_all(b"\n"),
+            _ => Ok(()),
+        };
+        alone(&mut file, end_line).with_context(|| cannot_write(path))?;
         Ok(Self {
             path: path.into(),
             file,
@@ -36,16 +38,25 @@ impl OutputFile {
         self.line.clear();
         serde_json::to_writer(&mut self.line, request)?;
         self.line.push(b'\n');
-        self.append_line().with_context(|| cannot_write(&self.path))
+        alone(&mut self.file, |file| append(file, &self.line))
+            .with_context(|| cannot_write(&self.path))
     }
+}
 
-    fn append_line(&mut self) -> io::Result<()> {
-        let length = self.file.metadata()?.len();
-        self.file.write_all(&self.line).inspect_err(|_| {
-            // Half a line would spoil the next one too. Pipes and devices cannot take it back.
-            let _ = self.file.set_len(length);
-        })
-    }
+fn append(file: &mut File, line: &[u8]) -> io::Result<()> {
+    let length = file.metadata()?.len();
+    file.write_all(line).inspect_err(|_| {
+        // Half a line would spoil the next one too. Pipes and devices cannot take it back.
+        let _ = file.set_len(length);
+    })
+}
+
+/// After a reload, the old writer and the new share a file for a moment. One that cannot be locked is still written.
+fn alone(file: &mut File, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+    let _ = file.lock();
+    let outcome = write(file);
+    let _ = file.unlock();
+    outcome
 }
 
 fn cannot_write(path: &Path) -> String {

@@ -35,7 +35,7 @@ pub const REFUSED: Reason = loss(
 );
 pub const FLUSH_TIMEOUT: Reason = loss(
     "flush_timeout",
-    "spans were still waiting for their destination at exit",
+    "spans were still waiting for their destination at exit, or after a reload",
 );
 
 pub struct Ledger {

@@ -16,6 +16,7 @@ use opentelemetry_sdk::{
     metrics::{SdkMeterProvider, Temporality, data::ResourceMetrics, exporter::PushMetricExporter},
 };
 use opentelemetry_semantic_conventions::attribute as semconv;
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tonic::metadata::MetadataMap;
 
@@ -29,7 +30,11 @@ use crate::account::{Account, Class, Reason};
 
 const LAST_EXPORT_LIMIT: Duration = Duration::from_secs(2);
 
-pub struct Metrics(Option<SdkMeterProvider>);
+pub struct Metrics(Option<(SdkMeterProvider, Current)>);
+
+/// The exporter of the moment. A reload keeps the provider, so that the series go on.
+#[derive(Clone)]
+struct Current(Arc<Mutex<Arc<Reporting>>>);
 
 impl Metrics {
     pub async fn start(
@@ -41,25 +46,30 @@ impl Metrics {
         if !exporters.any(|name| name.trim().eq_ignore_ascii_case("otlp")) {
             return Ok(Self(None));
         }
-        let backend = Backend::resolve(options, env, Signal::Metrics)?;
-        let failed = format!("cannot set up the export of metrics to {backend}");
-        let runtime = Handle::current();
-        // The blocking HTTP client, which the SDK's reader needs, cannot be made on an async thread.
-        let exporter = detached("metrics-start", move || Reporting::new(backend, &runtime)).await;
-        let exporter = exporter.context(failed.clone())?.context(failed)?;
+        let current = Current(Arc::new(Mutex::new(Reporting::start(options, env).await?)));
         let provider = SdkMeterProvider::builder()
             .with_resource(resource())
-            .with_periodic_exporter(exporter)
+            .with_periodic_exporter(current.clone())
             .build();
         observe(&provider, account);
-        Ok(Self(Some(provider)))
+        Ok(Self(Some((provider, current))))
+    }
+
+    /// Sends later exports as these settings say, or fails and changes nothing.
+    pub async fn redirect(&self, options: &Options, env: &Environment) -> anyhow::Result<()> {
+        if let Some((_, current)) = &self.0 {
+            let exporter = Reporting::start(options, env).await?;
+            *current.0.lock() = exporter;
+        }
+        Ok(())
     }
 
     /// Exports the final totals.
     pub async fn finish(mut self) {
-        let Some(provider) = self.0.take() else {
+        let Some((provider, current)) = self.0.take() else {
             return;
         };
+        drop(current);
         let last = detached("metrics-stop", move || provider.shutdown());
         if tokio::time::timeout(LAST_EXPORT_LIMIT, last).await.is_err() {
             log::warn!("the last metrics got no answer in {LAST_EXPORT_LIMIT:?}");
@@ -148,6 +158,15 @@ struct Reporting {
 }
 
 impl Reporting {
+    async fn start(options: &Options, env: &Environment) -> anyhow::Result<Arc<Self>> {
+        let backend = Backend::resolve(options, env, Signal::Metrics)?;
+        let failed = format!("cannot set up the export of metrics to {backend}");
+        let runtime = Handle::current();
+        // The blocking HTTP client, which the SDK's reader needs, cannot be made on an async thread.
+        let exporter = detached("metrics-start", move || Self::new(backend, &runtime)).await;
+        Ok(exporter.context(failed.clone())?.context(failed)?.into())
+    }
+
     fn new(backend: Backend, runtime: &Handle) -> anyhow::Result<Self> {
         // No retries: the next export carries the totals again.
         let exporter = match backend.protocol {
@@ -186,24 +205,25 @@ impl Reporting {
     }
 }
 
-impl PushMetricExporter for Reporting {
+impl PushMetricExporter for Current {
     async fn export(&self, metrics: &ResourceMetrics) -> OTelSdkResult {
-        self.exporter.export(metrics).await.inspect_err(|error| {
-            let (backend, cause) = (&self.backend, self.backend.redact(&error.to_string()));
+        let now = Arc::clone(&self.0.lock());
+        now.exporter.export(metrics).await.inspect_err(|error| {
+            let (backend, cause) = (&now.backend, now.backend.redact(&error.to_string()));
             let message = format_args!("cannot send metrics to {backend}: {cause}");
-            self.warning.raise(message);
+            now.warning.raise(message);
         })
     }
 
     fn force_flush(&self) -> OTelSdkResult {
-        self.exporter.force_flush()
+        self.0.lock().exporter.force_flush()
     }
 
     fn shutdown_with_timeout(&self, timeout: Duration) -> OTelSdkResult {
-        self.exporter.shutdown_with_timeout(timeout)
+        self.0.lock().exporter.shutdown_with_timeout(timeout)
     }
 
     fn temporality(&self) -> Temporality {
-        self.exporter.temporality()
+        self.0.lock().exporter.temporality()
     }
 }

@@ -22,7 +22,12 @@ mod transport;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use tokio::{runtime::Handle, sync::oneshot, task::JoinSet, time::Instant};
+use tokio::{
+    runtime::Handle,
+    sync::{oneshot, watch},
+    task::JoinSet,
+    time::Instant,
+};
 
 use self::{
     delivery::Sender,
@@ -36,7 +41,7 @@ pub use self::{
     delivery::{Warning, Writer},
     encode::encode,
     metrics::Metrics,
-    settings::{Environment, Options, Protocol},
+    settings::{Environment, FILE_SETTINGS, Options, Protocol},
 };
 use crate::{account::Account, join::KernelSpan};
 
@@ -50,6 +55,8 @@ pub struct Exporter {
     ledger: Arc<Ledger>,
     sender: Option<Arc<Sender>>,
     workers: JoinSet<()>,
+    /// Each sink holds a receiver.
+    sinks: watch::Sender<()>,
 }
 
 impl Exporter {
@@ -60,7 +67,7 @@ impl Exporter {
         account: Arc<Account>,
     ) -> anyhow::Result<Self> {
         let mut transport = None;
-        if options.endpoint.is_some() || options.output.is_none() {
+        if options.endpoint.is_some() || env.file_has_endpoint() || options.output.is_none() {
             let backend = Backend::resolve(options, env, Signal::Traces)?;
             transport = Some(Transport::new(backend)?);
         }
@@ -103,13 +110,16 @@ impl Exporter {
             ledger,
             sender,
             workers,
+            sinks: watch::Sender::default(),
         }
     }
 
     /// Takes spans without ever waiting; those that find no room are counted as lost.
     pub fn sink(&self) -> Box<dyn FnMut(Vec<KernelSpan>) + Send> {
         let (queue, ledger) = (Arc::clone(&self.queue), Arc::clone(&self.ledger));
+        let in_use = self.sinks.subscribe();
         Box::new(move |spans| {
+            let _ = &in_use;
             ledger.admit(spans.len());
             ledger.lose(ledger::QUEUE_FULL, queue.push(spans));
         })
@@ -117,7 +127,7 @@ impl Exporter {
 
     /// Where the targets' SDKs probably export to: this backend, and the one that `env` names.
     pub async fn otlp_peers(&self, env: &Environment) -> Vec<SocketAddr> {
-        let inherited = Backend::resolve(&Options::default(), env, Signal::Traces);
+        let inherited = Backend::resolve(&Options::default(), &env.without_file(), Signal::Traces);
         let mut peers = inherited.map_or(Vec::new(), |b| peers::without_lookup(&b.url));
         if let Some(sender) = &self.sender {
             peers.extend(peers::look_up(sender.backend().url.clone()).await);
@@ -125,6 +135,12 @@ impl Exporter {
         peers.sort_unstable();
         peers.dedup();
         peers
+    }
+
+    /// Finishes once every sink has been dropped.
+    pub async fn finish_after_sinks(self) {
+        self.sinks.closed().await;
+        self.finish().await;
     }
 
     /// Delivers what is queued, within a bounded time, and counts the rest as lost.

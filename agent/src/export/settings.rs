@@ -1,6 +1,6 @@
 //! Where and how to send, from the flags and the standard `OTEL_EXPORTER_OTLP_*` variables.
 
-use std::{fmt, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -17,6 +17,19 @@ use crate::text::printable;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Stands in for a timeout of 0, which the specification reads as no limit.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// The keys of the configuration file that stand beneath an `OTEL_EXPORTER_OTLP_*` variable of that name.
+pub const FILE_SETTINGS: [&str; 9] = [
+    "endpoint",
+    "protocol",
+    "headers",
+    "timeout",
+    "compression",
+    "insecure",
+    "certificate",
+    "client-certificate",
+    "client-key",
+];
 
 #[derive(Debug, Default, clap::Args)]
 #[group(id = "export")]
@@ -58,8 +71,12 @@ impl Signal {
 }
 
 /// Environment variables, trimmed; an empty one is unset.
-#[derive(Default)]
-pub struct Environment(std::collections::BTreeMap<String, String>);
+#[derive(Clone, Default)]
+pub struct Environment {
+    variables: BTreeMap<String, String>,
+    /// By the end of the variable's name: the place in the configuration file, and the value.
+    from_file: BTreeMap<String, (String, String)>,
+}
 
 impl Environment {
     pub fn of_process() -> Self {
@@ -69,20 +86,42 @@ impl Environment {
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
-        let value = self.0.get(name)?.trim();
+        let value = self.variables.get(name)?.trim();
         (!value.is_empty()).then_some(value)
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.0.keys().map(String::as_str)
+        self.variables.keys().map(String::as_str)
     }
 
-    /// The signal's own form of a setting, else the general one.
+    /// `key` is one of [`FILE_SETTINGS`].
+    pub fn set_from_file(&mut self, key: &str, place: String, value: String) {
+        let setting = key.to_uppercase().replace('-', "_");
+        self.from_file.insert(setting, (place, value));
+    }
+
+    pub(super) fn file_has_endpoint(&self) -> bool {
+        self.from_file.contains_key("ENDPOINT")
+    }
+
+    /// As a command inherits it.
+    pub(super) fn without_file(&self) -> Self {
+        self.variables.clone().into_iter().collect()
+    }
+
+    /// The signal's own form of a setting, else the general one, else the file's.
     fn setting(&self, signal: Signal, setting: &str) -> Option<Variable<'_>> {
         let own = format!("{}_{setting}", signal.name().to_uppercase());
-        [own.as_str(), setting].into_iter().find_map(|suffix| {
+        let variable = [own.as_str(), setting].into_iter().find_map(|suffix| {
             let name = format!("OTEL_EXPORTER_OTLP_{suffix}");
             self.get(&name).map(|value| Variable { name, value })
+        });
+        variable.or_else(|| {
+            let (name, value) = self.from_file.get(setting)?;
+            Some(Variable {
+                name: name.clone(),
+                value,
+            })
         })
     }
 }
@@ -90,7 +129,10 @@ impl Environment {
 impl<T: Into<String>> FromIterator<(T, T)> for Environment {
     fn from_iter<I: IntoIterator<Item = (T, T)>>(pairs: I) -> Self {
         let owned = pairs.into_iter().map(|(k, v)| (k.into(), v.into()));
-        Self(owned.collect())
+        Self {
+            variables: owned.collect(),
+            from_file: BTreeMap::new(),
+        }
     }
 }
 
@@ -234,9 +276,10 @@ fn endpoint(
             format!("{name} {value:?} is not a valid endpoint")
         }
     })?;
-    if protocol == Protocol::HttpProtobuf && [FLAG, GENERAL].contains(&name.as_str()) {
+    let is_standard = name.starts_with("OTEL_EXPORTER_OTLP_");
+    if protocol == Protocol::HttpProtobuf && (!is_standard || name == GENERAL) {
         let mut base = url.path().trim_end_matches('/');
-        if name == FLAG {
+        if !is_standard {
             base = base.trim_end_matches("/v1/traces");
         }
         url.set_path(&format!("{base}/v1/{}", signal.name()));

@@ -124,6 +124,10 @@ impl Hold {
         }
     }
 
+    pub fn set_detail(&mut self, detail: Detail) {
+        self.detail = detail;
+    }
+
     pub fn add(&mut self, parent: ParentKey, calls: Calls, released: &mut Released) {
         let single = self.detail == Detail::Calls || calls.totals.max_ns >= SLOW_CALL_NS;
         if single && parent.proviso == Proviso::NONE {

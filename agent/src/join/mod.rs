@@ -18,7 +18,7 @@ use kernspan_common::{
     process::ProcessId,
     record::{Call, Subprocess},
 };
-pub use services::{Naming, Surroundings, names_service};
+pub use services::{Naming, Surroundings, names_service, service_name};
 pub use span::{KernelSpan, Resource, Subject};
 
 use self::{
@@ -109,6 +109,18 @@ impl Join {
             ended: Vec::new(),
             released: Vec::new(),
         }
+    }
+
+    /// Calls that are held already go out as they were folded.
+    pub fn reload(&mut self, config: Config) {
+        self.services.rename(config.naming);
+        self.hold.set_detail(config.detail);
+        self.otlp_peers = config.otlp_peers;
+    }
+
+    /// The first service of each process that has shown one since the last call.
+    pub fn take_names(&mut self) -> impl Iterator<Item = (ProcessId, String)> {
+        self.services.take_names()
     }
 
     pub fn notice(&mut self, notice: Notice) {

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use kernspan_common::{context::Attribute, process::ProcessId, record};
-use opentelemetry_semantic_conventions::resource::CONTAINER_ID;
+use opentelemetry_semantic_conventions::resource::{CONTAINER_ID, SERVICE_NAME};
 
 use super::{Resource, recent::Recent};
 
@@ -15,6 +15,21 @@ pub fn names_service(key: &str) -> bool {
             key,
             "deployment.environment.name" | "deployment.environment"
         )
+}
+
+pub fn service_name(resource: &Resource) -> Option<&str> {
+    let name = resource
+        .attributes
+        .iter()
+        .find(|(key, _)| key == SERVICE_NAME);
+    name.map(|(_, name)| name.as_str())
+}
+
+fn heap_bytes(resource: &Resource) -> usize {
+    let attributes = resource.attributes.iter();
+    attributes
+        .map(|(key, value)| 64 + key.len() + value.len())
+        .sum()
 }
 
 /// What the agent adds to every resource.
@@ -38,6 +53,11 @@ pub struct Services {
     surroundings: HashMap<ProcessId, Surroundings>,
     /// By process and address.
     resources: Recent<(ProcessId, u64), Arc<Resource>, { 1 << 20 }>,
+    /// Each of those, and its copy under the name that the user gave.
+    renamed: Recent<(ProcessId, u64), [Arc<Resource>; 2], { 1 << 20 }>,
+    /// The processes whose own service has been put in `names`.
+    named: HashSet<ProcessId>,
+    names: Vec<(ProcessId, String)>,
     learned_any: bool,
 }
 
@@ -47,6 +67,9 @@ impl Services {
             naming,
             surroundings: HashMap::default(),
             resources: Recent::default(),
+            renamed: Recent::default(),
+            named: HashSet::default(),
+            names: Vec::new(),
             learned_any: false,
         }
     }
@@ -57,16 +80,21 @@ impl Services {
 
     pub fn forget(&mut self, process: ProcessId) {
         self.surroundings.remove(&process);
+        self.named.remove(&process);
+    }
+
+    pub fn rename(&mut self, naming: Naming) {
+        self.naming = naming;
+        self.renamed = Recent::default();
+    }
+
+    pub fn take_names(&mut self) -> impl Iterator<Item = (ProcessId, String)> {
+        self.names.drain(..)
     }
 
     pub fn learn(&mut self, record: &record::Resource) {
         self.learned_any = true;
         let complete = record.complete != 0;
-        let given = self
-            .naming
-            .service_name
-            .iter()
-            .map(|name| ("service.name".to_owned(), name.clone()));
         let read = record
             .service
             .attributes
@@ -91,8 +119,7 @@ impl Services {
             ("host.name", &self.naming.host_name),
         ];
 
-        let attributes: Vec<(String, String)> = given
-            .chain(read)
+        let attributes: Vec<(String, String)> = read
             .chain(earlier.chain(defaults).cloned())
             .chain(last.map(|(key, value)| (key.into(), value.into())))
             .collect();
@@ -101,10 +128,38 @@ impl Services {
             pid: record.pid,
             vpid: record.vpid,
         };
-        self.remember(key, resource, known);
+        let resource = self.remember(key, resource, known);
+        // A process may be excluded for this name, so it must be no stand-in.
+        if complete && self.surroundings.contains_key(&key.0) && self.named.insert(key.0) {
+            self.names
+                .extend(service_name(&resource).map(|name| (key.0, name.into())));
+        }
     }
 
     pub fn resource(&mut self, process: ProcessId, address: u64) -> Option<Arc<Resource>> {
+        let own = self.own_resource(process, address)?;
+        let Some(name) = &self.naming.service_name else {
+            return Some(own);
+        };
+        let known = self.renamed.get((process, address));
+        if let Some([_, renamed]) = known.filter(|[of, _]| Arc::ptr_eq(of, &own)) {
+            return Some(renamed);
+        }
+        let mut renamed = Resource::clone(&own);
+        for (_, value) in renamed
+            .attributes
+            .iter_mut()
+            .filter(|(key, _)| key == SERVICE_NAME)
+        {
+            value.clone_from(name);
+        }
+        let (bytes, renamed) = (heap_bytes(&renamed), Arc::new(renamed));
+        self.renamed
+            .insert((process, address), [own, Arc::clone(&renamed)], bytes);
+        Some(renamed)
+    }
+
+    fn own_resource(&mut self, process: ProcessId, address: u64) -> Option<Arc<Resource>> {
         let known = self.resources.get((process, address))?;
         // A process's first record can come before the agent has looked at it.
         let has_container = known.attributes.iter().any(|(key, _)| key == CONTAINER_ID);
@@ -129,10 +184,7 @@ impl Services {
         // The sort is stable, so the first source of a key wins.
         attributes.sort_by(|a, b| a.0.cmp(&b.0));
         attributes.dedup_by(|later, first| later.0 == first.0);
-        let bytes = attributes
-            .iter()
-            .map(|(key, value)| 64 + key.len() + value.len())
-            .sum();
+        let bytes = heap_bytes(&resource);
         known
             .filter(|known| **known == resource)
             .unwrap_or_else(|| {

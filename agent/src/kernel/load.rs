@@ -17,10 +17,11 @@ use super::{
     uprobe::Detacher,
 };
 
-pub(super) const PROCESS_HOOKS: [&str; 3] = [
+pub(super) const PROCESS_HOOKS: [&str; 4] = [
     "sched_process_exit",
     "sched_process_exec",
     "sched_process_fork",
+    "cgroup_attach_task",
 ];
 
 /// The programs that `sys_enter` hands over to.
@@ -34,11 +35,8 @@ const ENTER_PROGRAMS: [(u32, &str); 5] = [
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
-    pub fold: bool,
     /// A power of two.
     pub ring_bytes: u32,
-    pub cgroups: u32,
-    pub all: bool,
 }
 
 impl Kernel {
@@ -67,7 +65,8 @@ impl Kernel {
         let mut loaded = Loaded {
             processes: take_map(&mut programs, "PROCESSES")?,
             readers: take_map(&mut programs, "READERS")?,
-            wanted: take_map(&mut programs, "WANTED")?,
+            orders: take_map(&mut programs, "ORDERS")?,
+            switches: take_map(&mut programs, "SWITCHES")?,
             cgroups: take_map(&mut programs, "CGROUPS")?,
             wall_offset: take_map(&mut programs, "WALL_OFFSET")?,
             events: take_map(&mut programs, "PROCESS_EVENTS")?,
@@ -91,8 +90,6 @@ impl Kernel {
 fn create_maps(settings: Settings, offsets: Plain<KernelOffsets>) -> Result<Ebpf> {
     return_freed_memory();
     let shapes = Plain(shapes::table());
-    let fold = u32::from(settings.fold);
-    let all = u32::from(settings.all);
     let wake_bytes = u64::from(settings.ring_bytes / 8);
     EbpfLoader::new()
         .btf(None)
@@ -100,10 +97,8 @@ fn create_maps(settings: Settings, offsets: Plain<KernelOffsets>) -> Result<Ebpf
         .verifier_log_level(if log::log_enabled!(log::Level::Trace) { VerifierLogLevel::default() } else { VerifierLogLevel::STATS })
         .override_global("OFFSETS", &offsets, true)
         .override_global("CALL_SHAPES", &shapes, true)
-        .override_global("FOLDING", &fold, true)
         .override_global("WAKE_BYTES", &wake_bytes, true)
-        .override_global("CGROUP_COUNT", &settings.cgroups, true)
-        .override_global("TRACING_ALL", &all, true).map_max_entries("RECORDS", settings.ring_bytes)
+        .map_max_entries("RECORDS", settings.ring_bytes)
         .load(aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/kernspan-probes")))
         .context("cannot create the kernel's maps; that needs CAP_BPF, and room under the cgroup's memory limit")
 }
@@ -125,8 +120,8 @@ fn verify(programs: &mut Ebpf, uring_hooks: &[(&str, &str)]) -> Result<()> {
         verified(name, program::<UProbe>(programs, name)?.load())?;
     }
     verified(
-        "adopt",
-        program::<Iter>(programs, "adopt")?.load("task", &btf),
+        "survey",
+        program::<Iter>(programs, "survey")?.load("task", &btf),
     )?;
     verified("sweep", program::<RawTracePoint>(programs, "sweep")?.load())?;
     for (name, program) in programs

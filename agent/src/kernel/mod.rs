@@ -7,34 +7,29 @@ mod counters;
 pub mod host;
 mod load;
 mod plain;
+mod processes;
 mod ring;
 mod shapes;
 mod uprobe;
 
-use std::{
-    fs::File,
-    io,
-    num::NonZeroU32,
-    os::fd::{AsFd, OwnedFd},
-};
+use std::{fs::File, num::NonZeroU32};
 
 use anyhow::{Context, Result};
 use aya::{
     Ebpf, RawTracePointRunOptions, TestRun,
-    maps::{Array, CgroupArray, HashMap, MapData, ProgramArray, RingBuf},
-    programs::{
-        BtfTracePoint, Iter, Program, ProgramError, RawTracePoint, tp_btf::BtfTracePointLink,
-    },
+    maps::{Array, HashMap, MapData, ProgramArray, RingBuf},
+    programs::{BtfTracePoint, Program, ProgramError, RawTracePoint, tp_btf::BtfTracePointLink},
 };
 use aya_log::EbpfLogger;
 pub use calls::{Errno, Syscall};
 pub use clock::{Clock, KernelTime, WallTime};
-use kernspan_common::process::{Facts, Process, ProcessId, Reader};
+use kernspan_common::{
+    process::{Process, ProcessId, Reader},
+    scope::{Order, Switches},
+};
 pub use load::Settings;
-use nix::unistd::Pid;
 use parking_lot::Mutex;
 pub use ring::Ring;
-use tokio::io::{Interest, unix::AsyncFd};
 
 pub use self::uprobe::Uprobe;
 use self::{counters::Counters, plain::Plain, uprobe::Detacher};
@@ -51,8 +46,9 @@ struct Loaded {
     programs: Ebpf,
     processes: HashMap<MapData, u32, Plain<Process>>,
     readers: HashMap<MapData, u64, Plain<Reader>>,
-    wanted: HashMap<MapData, u32, u8>,
-    cgroups: CgroupArray<MapData>,
+    orders: HashMap<MapData, u32, Plain<Order>>,
+    cgroups: HashMap<MapData, u64, u8>,
+    switches: Array<MapData, Plain<Switches>>,
     wall_offset: Array<MapData, u64>,
     events: RingBuf<MapData>,
     counters: Counters,
@@ -91,29 +87,8 @@ impl Probe {
 }
 
 impl Kernel {
-    /// Any process that execs in this cgroup becomes a target.
-    pub fn set_cgroup(&self, index: u32, cgroup: &File) -> Result<()> {
-        self.loaded
-            .lock()
-            .cgroups
-            .set(index, cgroup.as_fd(), 0)
-            .context("cannot hand a cgroup to the kernel")
-    }
-
     pub fn follows_uring(&self) -> bool {
         !self.loaded.lock().uring_programs.is_empty()
-    }
-
-    /// Starts following fork, exec and exit.
-    pub fn follow_processes(&self) -> Result<()> {
-        // With no process to adopt, this only shows the programs which pid namespace is the agent's.
-        self.adopt(&[], false)?;
-        for hook in load::PROCESS_HOOKS {
-            program::<BtfTracePoint>(&mut self.loaded.lock().programs, hook)?
-                .attach()
-                .with_context(|| format!("cannot attach to {hook}"))?;
-        }
-        Ok(())
     }
 
     pub fn unhook_calls_if_unused(&self) -> Result<()> {
@@ -124,82 +99,13 @@ impl Kernel {
 
     /// Stops all writing to the ring, but for sweeps.
     pub fn silence(&self) -> Result<()> {
+        self.set_switches(bytemuck::zeroed())?;
         for process in self.processes() {
             self.release(&process);
         }
         let mut loaded = self.loaded.lock();
         loaded.silenced = true;
         loaded.hook_calls(false)
-    }
-
-    /// Makes targets of these processes. The kernel alone knows their global ids, so a program looks them up.
-    pub fn adopt(&self, pids: &[Pid], by_descent: bool) -> Result<()> {
-        let loaded = &mut *self.loaded.lock();
-        let pids = pids.iter().map(|pid| pid.as_raw().cast_unsigned());
-        for pid in pids.clone() {
-            loaded
-                .wanted
-                .insert(pid, u8::from(by_descent), 0)
-                .context("there are too many targets; name fewer")?;
-        }
-        let iterator = program::<Iter>(&mut loaded.programs, "adopt")?;
-        let link = iterator.attach()?;
-        let mut tasks = iterator.take_link(link)?.into_file()?;
-        // The program writes nothing, and the kernel breaks off a long silent read.
-        while let Err(error) = io::copy(&mut tasks, &mut io::sink()) {
-            if error.kind() != io::ErrorKind::WouldBlock {
-                return Err(error).context("cannot list the kernel's tasks");
-            }
-        }
-        pids.for_each(|pid| _ = loaded.wanted.remove(&pid));
-        Ok(())
-    }
-
-    /// Stops tracing a process, unless it has been replaced since `facts`.
-    pub fn release(&self, facts: &Facts) {
-        if self.is_current(facts) {
-            let _ = self.loaded.lock().processes.remove(&facts.global_pid);
-        }
-        self.remove_reader(facts.id);
-    }
-
-    /// Whether the process is still a target, and has not exec'd.
-    pub fn is_current(&self, facts: &Facts) -> bool {
-        self.current(facts).is_some()
-    }
-
-    /// The process's facts as they are now, if it is still current.
-    pub fn current(&self, facts: &Facts) -> Option<Facts> {
-        let process = self
-            .loaded
-            .lock()
-            .processes
-            .get(&facts.global_pid, 0)
-            .ok()?;
-        Some(process.0.facts).filter(|current| current.id == facts.id)
-    }
-
-    /// The present targets. One may be listed twice if another exits meanwhile.
-    pub fn processes(&self) -> Vec<Facts> {
-        self.loaded
-            .lock()
-            .processes
-            .iter()
-            .flatten()
-            .map(|(_, process)| process.0.facts)
-            .collect()
-    }
-
-    /// Readable when [`Self::next_event`] has something.
-    #[expect(unsafe_code, reason = "tokio has no safe way to wait on a descriptor")]
-    pub fn event_signal(&self) -> io::Result<AsyncFd<OwnedFd>> {
-        let descriptor = self.loaded.lock().events.as_fd().try_clone_to_owned()?;
-        // SAFETY: the descriptor is owned, so it stays open and the same.
-        Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
-    }
-
-    pub fn next_event(&self) -> Option<Facts> {
-        bytemuck::try_pod_read_unaligned(&self.loaded.lock().events.next()?).ok()
     }
 
     pub fn set_reader(&self, process: ProcessId, reader: Reader) -> Result<()> {
@@ -234,13 +140,19 @@ impl Kernel {
         )
     }
 
-    /// Writes the open folds and a mark to the ring, updates the clock, and collects counters and log lines.
-    pub fn sweep(&self, account: &Account) -> Result<()> {
+    /// Writes the open folds and a mark to the ring, and updates the clock.
+    pub fn sweep(&self) -> Result<()> {
         let loaded = &mut *self.loaded.lock();
         loaded.wall_offset.set(0, Clock::now().wall_offset(), 0)?;
         program::<RawTracePoint>(&mut loaded.programs, "sweep")?
             .test_run(RawTracePointRunOptions::default())
             .context("cannot run the sweep program")?;
+        Ok(())
+    }
+
+    /// Collects the programs' counters and log lines.
+    pub fn report(&self, account: &Account) -> Result<()> {
+        let loaded = &mut *self.loaded.lock();
         loaded.logger.flush();
         loaded.counters.report(&loaded.programs, account)
     }

@@ -1,6 +1,9 @@
 //! The reading end of the ring of records.
 
-use std::{os::fd::AsFd, time::Duration};
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    time::Duration,
+};
 
 use aya::maps::{MapData, RingBuf};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -12,12 +15,12 @@ impl Ring {
         Self(ring)
     }
 
-    /// Sleeps until the ring is filling, or for `longest`: the programs send no wake-up for a few records.
-    pub fn wait(&self, longest: Duration) {
+    /// Sleeps until the ring is filling or `bell` is readable, or for `longest`: the programs send no wake-up for a few records.
+    pub fn wait(&self, longest: Duration, bell: BorrowedFd) {
         let timeout = PollTimeout::try_from(longest).unwrap_or(PollTimeout::MAX);
         // A signal only ends the wait early.
         let _ = poll(
-            &mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)],
+            &mut [self.0.as_fd(), bell].map(|fd| PollFd::new(fd, PollFlags::POLLIN)),
             timeout,
         );
     }

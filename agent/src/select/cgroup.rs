@@ -2,7 +2,8 @@
 
 use std::{
     collections::HashSet,
-    fs::{self, File},
+    fs,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -15,7 +16,9 @@ use procfs::process::Process;
 
 use crate::text::printable;
 
+#[derive(Clone)]
 pub struct Cgroup {
+    given: PathBuf,
     path: PathBuf,
 }
 
@@ -46,7 +49,10 @@ impl Cgroup {
             _ if text.is_empty() => {
                 bail!("the cgroup's path is empty; give a directory under the cgroup v2 mount")
             }
-            Some(path) => Ok(Self { path }),
+            Some(path) => Ok(Self {
+                given: given.into(),
+                path,
+            }),
             None if kind(named) == Some(CGROUP_SUPER_MAGIC) => {
                 bail!(
                     "{shown} is a cgroup v1 directory; give the path on the `0::` line of /proc/PID/cgroup"
@@ -61,9 +67,13 @@ impl Cgroup {
         }
     }
 
-    /// The directory as it is now: restarting a service removes its cgroup and makes another.
-    pub fn directory(&self) -> Option<File> {
-        File::open(&self.path).ok()
+    pub fn was_given_as(&self, path: &Path) -> bool {
+        self.given == path
+    }
+
+    /// The kernel's id for the cgroup that now has this name, which is the number of its directory.
+    pub fn id(&self) -> Option<u64> {
+        Some(self.path.metadata().ok()?.ino())
     }
 
     /// Adds the present members. Cgroups come and go meanwhile; one that cannot be read has none.

@@ -3,11 +3,13 @@
 mod cgroup;
 mod command;
 mod container;
+mod filter;
 mod process;
 
 pub use cgroup::Cgroup;
 pub use command::{HeldCommand, RunningCommand};
 pub use container::container_id;
+pub use filter::{Candidate, Exclusion, Filter};
 pub use process::{
     all_pids, check_pid, describe, exists, service_from_environment, with_descendants,
 };

@@ -3,12 +3,12 @@ use std::{ffi::OsString, path::PathBuf};
 use clap::{ArgGroup, builder::NonEmptyStringValueParser};
 use nix::unistd::Pid;
 
-use crate::join::Detail;
+use crate::{join::Detail, select::Filter};
 
 // What to trace, and how finely: the options that `run` and `watch` share.
-#[derive(Debug, clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 #[group(skip)]
-#[command(group = ArgGroup::new("target").required(true).multiple(true))]
+#[command(group = ArgGroup::new("target").multiple(true))]
 pub struct Options {
     /// Trace this process, with its present and later descendants (may be repeated)
     #[arg(long = "pid", value_name = "N", group = "target", value_parser = parse_pid, value_delimiter = ',')]
@@ -22,6 +22,9 @@ pub struct Options {
     /// Trace every process in the agent's pid namespace that has an SDK, now or later
     #[arg(long, group = "target")]
     pub all: bool,
+
+    #[command(flatten)]
+    pub filter: Filter,
 
     /// How many spans the calls make
     #[arg(long, value_enum, ignore_case = true, default_value_t = Detail::Folded)]
@@ -42,6 +45,12 @@ pub struct Options {
     /// Start this command, trace it and its descendants, and exit with its status
     #[arg(last = true, value_name = "COMMAND", group = "target")]
     pub command: Vec<OsString>,
+}
+
+impl Options {
+    pub fn has_target(&self) -> bool {
+        self.all || !(self.pids.is_empty() && self.cgroups.is_empty() && self.command.is_empty())
+    }
 }
 
 pub fn parse_pid(text: &str) -> Result<Pid, &'static str> {

@@ -6,13 +6,17 @@ use std::{
     collections::HashSet,
     fs::File,
     num::NonZeroU32,
+    path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
 use bytemuck::Zeroable;
-use kernspan_common::process::{Facts, Reader, Runtime};
+use kernspan_common::{
+    process::{Facts, Reader, Runtime},
+    scope::Order,
+};
 use nix::unistd::Pid;
 use parking_lot::Mutex;
 
@@ -21,14 +25,12 @@ use crate::{
     join::{Notice, Surroundings},
     kernel::Kernel,
     runtime::{Found, Inspector, Refusal, python},
-    select::{self, HeldCommand},
+    select::{self, Exclusion, HeldCommand},
 };
 
-/// A process with no runtime is looked at again, less and less often: the loader may be about to map one.
+/// A process that cannot be read is looked at again, less and less often: the loader may be about to map a runtime.
 const FIRST_RETRY: Duration = Duration::from_millis(2);
-const LAST_RETRY: Duration = Duration::from_secs(4);
-/// Most of a host's processes will never have a runtime.
-const LAST_RETRY_OF_ALL: Duration = Duration::from_secs(30);
+const LAST_RETRY: Duration = Duration::from_secs(30);
 /// The longest between looks at a process that only waits its turn.
 const LAST_RETRY_IN_LINE: Duration = Duration::from_millis(100);
 /// How long a new process gets to show an SDK before a warning. Most helpers have exited by then.
@@ -49,15 +51,20 @@ pub struct Shared {
     /// Probes for the programs that the command may exec.
     prepared: Mutex<Vec<GoProbes>>,
     warned: Mutex<HashSet<String>>,
+    /// As it was at the start.
     go_every_span: bool,
-    all: bool,
+    options: Mutex<Arc<Options>>,
 }
 
 enum State {
-    Unread { retry: Duration },
+    Unread {
+        retry: Duration,
+    },
     Go(GoProbes),
     Python(python::Interpreter, PythonProbe),
     Refused,
+    /// It has no reader and no probes, and is only followed.
+    Excluded,
 }
 
 pub struct Target {
@@ -93,12 +100,21 @@ impl Target {
 
     /// Whether dropping it may close a file, which can wait for the file system.
     pub fn holds_files(&self) -> bool {
-        !matches!(self.state, State::Unread { .. } | State::Refused)
+        !matches!(
+            self.state,
+            State::Unread { .. } | State::Refused | State::Excluded
+        )
     }
 
-    /// Called at each change of the facts, and at the time that it gives.
-    pub fn look(&mut self, facts: Facts, shared: &Shared) -> Option<Instant> {
+    /// Called at each change of the facts, the service or the options, and at the time that it gives.
+    pub fn look(
+        &mut self,
+        facts: Facts,
+        service: Option<&str>,
+        shared: &Shared,
+    ) -> Option<Instant> {
         (self.facts, self.in_line) = (facts, false);
+        self.apply_filter(service, shared);
         if let State::Unread { retry } = self.state {
             let Some(pid) = NonZeroU32::new(facts.pid) else {
                 self.refuse(
@@ -119,6 +135,26 @@ impl Target {
             shared.warn(&facts, &format!("some spans will get no calls: {error:#}"));
             None
         })
+    }
+
+    fn apply_filter(&mut self, service: Option<&str>, shared: &Shared) {
+        let (facts, kernel) = (&self.facts, &shared.kernel);
+        let verdict = shared.check(pid_of(facts), None, service);
+        match (verdict, &self.state) {
+            (Err(_), State::Excluded) => {}
+            (Err(exclusion), _) => {
+                kernel.remove_reader(facts.id);
+                self.state = State::Excluded;
+                log::debug!("pid {} is not traced: {exclusion}", facts.pid);
+            }
+            // Spans have ended unseen meanwhile, so nothing noted under this identity can be trusted.
+            (Ok(()), State::Excluded) => {
+                if let Err(error) = kernel.survey([(pid_of(facts), Order::RENEW)]) {
+                    shared.warn(facts, &format!("cannot be traced again: {error:#}"));
+                }
+            }
+            (Ok(()), _) => {}
+        }
     }
 
     /// Keeps a traced process's probes in step with its facts, and says when that is next needed if they stay.
@@ -144,13 +180,13 @@ impl Target {
                 }
                 Ok(self.warn_at)
             }
-            State::Unread { .. } | State::Refused => Ok(None),
+            State::Unread { .. } | State::Refused | State::Excluded => Ok(None),
         }
     }
 
     /// Whether the lack of an SDK deserves a warning.
     fn expects_sdk(&self, shared: &Shared) -> bool {
-        !shared.all && self.facts.borrows_span == 0
+        !shared.options.lock().all && self.facts.borrows_span == 0
     }
 
     fn refuse(&mut self, shared: &Shared, problem: &str) {
@@ -168,22 +204,26 @@ impl Target {
         let now = Instant::now();
         let refusal = error.downcast_ref::<Refusal>();
         self.in_line = matches!(refusal, Some(Refusal::Busy)) || error.is::<DetachBacklog>();
-        let (longest, warn_at) = match (self.in_line, shared.all) {
-            (true, _) => (LAST_RETRY_IN_LINE, Some(self.first_seen + SDK_GRACE)),
-            (false, true) => (LAST_RETRY_OF_ALL, self.warn_at),
-            (false, false) => (LAST_RETRY, self.warn_at),
+        let (longest, warn_at) = if self.in_line {
+            (LAST_RETRY_IN_LINE, Some(self.first_seen + SDK_GRACE))
+        } else {
+            (LAST_RETRY, self.warn_at)
         };
+        let is_no_sdk = refusal.is_some_and(Refusal::is_no_sdk);
         let warn_at = warn_at.filter(|&time| now < time);
-        if warn_at.is_none()
-            && (self.expects_sdk(shared) || !refusal.is_some_and(Refusal::is_no_sdk))
-        {
+        if warn_at.is_none() && (self.expects_sdk(shared) || !is_no_sdk) {
             let problem = format!("is watched, but not traced yet: {error:#}");
             shared.warn(&self.facts, &problem);
         }
         self.state = State::Unread {
             retry: (retry * 2).min(longest),
         };
-        warn_at.into_iter().chain([now + retry]).min()
+        // From here on, a change in its facts shows that it has mapped more code.
+        let is_over = is_no_sdk && warn_at.is_none();
+        warn_at
+            .into_iter()
+            .chain((!is_over).then_some(now + retry))
+            .min()
     }
 
     fn start_reading(&self, pid: NonZeroU32, shared: &Shared) -> Result<State> {
@@ -250,18 +290,35 @@ impl Shared {
             prepared: Mutex::default(),
             warned: Mutex::default(),
             go_every_span: options.go_every_span,
-            all: options.all,
+            options: Mutex::new(options.clone().into()),
         }
+    }
+
+    pub fn set_options(&self, options: &Options) {
+        *self.options.lock() = options.clone().into();
+    }
+
+    /// `service` is the process's own, for which the options may have another.
+    fn check(
+        &self,
+        pid: Pid,
+        program: Option<&Path>,
+        service: Option<&str>,
+    ) -> Result<(), Exclusion> {
+        let options = Arc::clone(&self.options.lock());
+        let service = options.service_name.as_deref().or(service);
+        options.filter.check_process(pid, program, service)
     }
 
     /// Adopts the command. A Go program can make a span and exit within a millisecond, so its probes go on now;
     /// the kernel applies them when it maps the file.
     pub fn prepare(&self, command: &HeldCommand) -> Result<()> {
-        self.kernel.adopt(&[command.pid], true)?;
+        self.kernel.survey([(command.pid, Order::ADOPT)])?;
         let pid = NonZeroU32::try_from(command.pid.as_raw().cast_unsigned())?;
         let files = command
             .programs
             .iter()
+            .filter(|path| self.check(command.pid, Some(path), None).is_ok())
             .filter_map(|path| File::open(path).ok());
         let mut prepared = Vec::<GoProbes>::new();
         for program in files.filter_map(|file| self.inspector.go_program(file)) {

@@ -3,7 +3,7 @@
 //! Nothing here waits for a traced process or its files. A target is either in its slot or with one worker.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet, hash_map::Entry},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -12,8 +12,11 @@ use anyhow::{Context, Result};
 use kernspan_common::process::{Facts, ProcessId};
 use tokio::{task::JoinSet, time};
 
-use super::target::{Shared, Target};
-use crate::join::Notice;
+use super::{
+    Options,
+    target::{Shared, Target, pid_of},
+};
+use crate::{join::Notice, select};
 
 /// A forked process that has not inherited a reader is most likely about to exec.
 const FORK_DELAY: Duration = Duration::from_millis(50);
@@ -23,21 +26,24 @@ const WORKERS: usize = 2;
 const SLOW: Duration = Duration::from_millis(25);
 /// The most looks at once, slow ones too.
 pub const MOST_WORKERS: usize = 64;
-/// The start waits for the targets that exist, unless none has been settled for this long.
+/// The start, or a reload, waits for the targets that exist, unless none has been settled for this long.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 struct Slot {
     facts: Facts,
+    /// As its SDK names it, once it has had a sampled span.
+    service: Option<Arc<str>>,
     /// `None` while a worker has it.
     target: Option<Target>,
+    /// Whether anything has changed since that worker took it.
+    outdated: bool,
     /// Its place in the queue.
     due: Option<Instant>,
 }
 
 /// What a worker gives back.
 struct Looked {
-    /// As the target was told them.
-    facts: Facts,
+    process: ProcessId,
     target: Option<Target>,
     next: Option<Instant>,
 }
@@ -50,49 +56,74 @@ pub struct Targets {
     workers: JoinSet<Looked>,
     /// When each running look began.
     running: HashMap<ProcessId, Instant>,
-    start: Option<Start>,
+    settling: Option<Settling>,
 }
 
-/// The wait for the targets that were there before the agent.
-struct Start {
+/// The wait for the targets that were there at the start, or at a reload.
+struct Settling {
     unsettled: HashSet<ProcessId>,
+    /// Their global pids, for each of which one successor is waited for too.
+    pids: HashSet<u32>,
     deadline: Instant,
 }
 
 impl Targets {
     /// Starts with those in the kernel's table.
     pub fn new(shared: Arc<Shared>) -> Self {
-        let now = Instant::now();
         let mut targets = Self {
             shared,
             slots: HashMap::new(),
             queue: BTreeMap::new(),
             workers: JoinSet::new(),
             running: HashMap::new(),
-            start: None,
+            settling: None,
         };
-        for facts in targets.shared.kernel.processes() {
-            targets.insert(Target::new(facts, true), facts, now);
-        }
-        targets.start = Some(Start {
-            unsettled: targets.slots.keys().copied().collect(),
-            deadline: now + PATIENCE,
-        });
+        targets.look_at_all();
         targets
     }
 
-    /// True once: when the first targets are traced, or will not soon be.
-    pub fn become_ready(&mut self) -> bool {
+    pub fn set_options(&self, options: &Options) {
+        self.shared.set_options(options);
+    }
+
+    /// Has every target looked at now, and starts the wait for them.
+    pub fn look_at_all(&mut self) {
+        let now = Instant::now();
+        let present = self.shared.kernel.processes();
+        for &facts in &present {
+            self.insert(Target::new(facts, true), facts, now);
+            self.look_again(facts.id);
+        }
+        self.settling = Some(Settling {
+            unsettled: present.iter().map(|facts| facts.id).collect(),
+            pids: present.iter().map(|facts| facts.global_pid).collect(),
+            deadline: now + PATIENCE,
+        });
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.settling.is_none()
+    }
+
+    /// True once for each wait: when its targets are traced, or will not soon be.
+    pub fn become_settled(&mut self) -> bool {
         let is_over =
-            |start: &mut Start| start.unsettled.is_empty() || start.deadline <= Instant::now();
-        let Some(start) = self.start.take_if(is_over) else {
+            |wait: &mut Settling| wait.unsettled.is_empty() || wait.deadline <= Instant::now();
+        let Some(wait) = self.settling.take_if(is_over) else {
             return false;
         };
-        for slot in start.unsettled.iter().filter_map(|id| self.slots.get(id)) {
+        for slot in wait.unsettled.iter().filter_map(|id| self.slots.get(id)) {
             let problem = "is not traced yet: its executable or its memory is slow to read";
             self.shared.warn(&slot.facts, problem);
         }
         true
+    }
+
+    pub fn name(&mut self, process: ProcessId, service: String) {
+        if let Some(slot) = self.slots.get_mut(&process) {
+            slot.service = Some(service.into());
+            self.look_again(process);
+        }
     }
 
     /// Takes the kernel's events, and starts the looks that are due.
@@ -123,11 +154,15 @@ impl Targets {
     /// Catches up with the kernel's table, for events that were lost.
     pub fn compare_with_kernel(&mut self) {
         let kernel = Arc::clone(&self.shared.kernel);
-        let present: HashMap<_, _> = kernel
-            .processes()
-            .into_iter()
-            .map(|facts| (facts.id, facts))
-            .collect();
+        let mut present = HashMap::new();
+        for facts in kernel.processes() {
+            // The kernel may have skipped the program at its exit.
+            if facts.pid == 0 || select::exists(pid_of(&facts)) {
+                present.insert(facts.id, facts);
+            } else {
+                kernel.release(&facts);
+            }
+        }
         let known = self.slots.values().map(|slot| slot.facts);
         let absent = known.filter(|facts| !present.contains_key(&facts.id));
         for facts in absent.collect::<Vec<_>>() {
@@ -144,13 +179,23 @@ impl Targets {
     }
 
     fn insert(&mut self, target: Target, facts: Facts, due: Instant) {
-        let slot = Slot {
-            facts,
-            target: Some(target),
-            due: None,
-        };
-        self.slots.entry(facts.id).or_insert(slot);
-        self.schedule(facts.id, Some(due));
+        if let Entry::Vacant(entry) = self.slots.entry(facts.id) {
+            entry.insert(Slot {
+                facts,
+                service: None,
+                target: Some(target),
+                outdated: false,
+                due: None,
+            });
+            self.schedule(facts.id, Some(due));
+        }
+    }
+
+    fn look_again(&mut self, process: ProcessId) {
+        match self.slots.get_mut(&process) {
+            Some(slot) if slot.target.is_none() => slot.outdated = true,
+            _ => self.schedule(process, Some(Instant::now())),
+        }
     }
 
     fn update(&mut self, facts: Facts) {
@@ -159,13 +204,11 @@ impl Targets {
             Some(slot) if slot.facts == facts || slot.facts.gone != 0 => {}
             Some(slot) => {
                 slot.facts = facts;
-                // One that is away is seen to when it comes back.
-                match &slot.target {
-                    Some(target) if facts.gone != 0 && !target.holds_files() => {
-                        self.remove(facts.id);
-                    }
-                    Some(_) => self.schedule(facts.id, Some(now)),
-                    None => {}
+                let is_plain = |target: &Target| !target.holds_files();
+                if facts.gone != 0 && slot.target.as_ref().is_some_and(is_plain) {
+                    self.remove(facts.id);
+                } else {
+                    self.look_again(facts.id);
                 }
             }
             None if facts.gone != 0 => self.remove(facts.id),
@@ -173,6 +216,12 @@ impl Targets {
                 let may_exec = facts.forked != 0 && !self.shared.kernel.has_reader(facts.id);
                 let due = if may_exec { now + FORK_DELAY } else { now };
                 self.insert(Target::new(facts, false), facts, due);
+                // It may be one of those waited for, under a new identity.
+                if let Some(wait) = &mut self.settling
+                    && wait.pids.remove(&facts.global_pid)
+                {
+                    wait.unsettled.insert(facts.id);
+                }
             }
         }
     }
@@ -214,7 +263,7 @@ impl Targets {
         let Some(slot) = self.slots.get_mut(&process) else {
             return;
         };
-        slot.due = None;
+        (slot.due, slot.outdated) = (None, false);
         let Some(mut target) = slot.target.take() else {
             return;
         };
@@ -225,12 +274,12 @@ impl Targets {
             ..slot.facts
         };
         slot.facts = current.unwrap_or(gone);
-        let (facts, shared) = (slot.facts, Arc::clone(&self.shared));
+        let (service, shared) = (slot.service.clone(), Arc::clone(&self.shared));
         self.running.insert(process, Instant::now());
         self.workers.spawn_blocking(move || {
-            let next = current.map(|facts| target.look(facts, &shared));
+            let next = current.map(|facts| target.look(facts, service.as_deref(), &shared));
             Looked {
-                facts,
+                process,
                 target: next.map(|_| target),
                 next: next.flatten(),
             }
@@ -238,25 +287,25 @@ impl Targets {
     }
 
     fn take_back(&mut self, looked: Looked) {
-        let process = looked.facts.id;
+        let process = looked.process;
         self.running.remove(&process);
         let (Some(target), Some(slot)) = (looked.target, self.slots.get_mut(&process)) else {
             return self.remove(process);
         };
         let in_line = target.is_in_line();
         slot.target = Some(target);
-        let changed = slot.facts != looked.facts;
-        self.schedule(process, changed.then(Instant::now).or(looked.next));
-        if !in_line {
+        let outdated = slot.outdated;
+        self.schedule(process, outdated.then(Instant::now).or(looked.next));
+        if !in_line && !outdated {
             self.settle(process);
         }
     }
 
     fn settle(&mut self, process: ProcessId) {
-        if let Some(start) = &mut self.start
-            && start.unsettled.remove(&process)
+        if let Some(wait) = &mut self.settling
+            && wait.unsettled.remove(&process)
         {
-            start.deadline = Instant::now() + PATIENCE;
+            wait.deadline = Instant::now() + PATIENCE;
         }
     }
 }
