@@ -85,6 +85,11 @@ impl Agent {
         report
     }
 
+    /// The spans written so far.
+    pub fn spans(&self) -> Vec<Span> {
+        read_spans(&self.process.path(OUTPUT))
+    }
+
     /// The output file as it is.
     pub fn output(&self) -> String {
         fs::read_to_string(self.process.path(OUTPUT)).unwrap()

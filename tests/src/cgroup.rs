@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::Process;
+use crate::{Process, Program};
 
 /// Declare it before the processes that join it: it can be removed only once they are gone.
 pub struct Cgroup {
@@ -38,6 +38,17 @@ impl Cgroup {
 
     pub fn path(&self) -> &str {
         self.directory.to_str().unwrap()
+    }
+
+    pub fn name(&self) -> &str {
+        self.directory.file_name().unwrap().to_str().unwrap()
+    }
+
+    /// Runs `program` in this cgroup from its start.
+    pub fn enter(&self, program: Program) -> Program {
+        Program::shell(r#"echo $$ > "$CGROUP/cgroup.procs" && exec "$@""#)
+            .env("CGROUP", self.path())
+            .wrapping(program)
     }
 
     pub fn add(&self, process: &Process) {

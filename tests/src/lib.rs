@@ -7,6 +7,7 @@
 
 mod agent;
 mod cgroup;
+mod discovery;
 mod jaeger;
 mod journal;
 mod process;
@@ -19,6 +20,7 @@ mod wait;
 
 pub use agent::{Account, Agent, EVERY_CALL, Report};
 pub use cgroup::Cgroup;
+pub use discovery::{Census, PidNamespace, Trial, helper};
 pub use jaeger::Jaeger;
 pub use journal::{AppSpan, Journal};
 pub use process::{Exit, Process};

@@ -2,10 +2,13 @@
 //! `cargo xtask test` prepares and runs them.
 
 mod backends;
+mod config;
 mod decoding;
 mod descriptors;
+mod discovery;
 mod doctor;
 mod failures;
+mod filters;
 mod folding;
 mod go_patterns;
 mod guest;

@@ -2,11 +2,10 @@
 
 use std::fs;
 
-use kernspan_tests::{Agent, Cgroup, Journal, Outcome, Process, Program, Runtime, Traced};
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
+use kernspan_tests::{
+    Agent, Cgroup, Journal, Outcome, PidNamespace, Process, Program, Runtime, Traced,
 };
+use nix::sys::signal::Signal;
 
 use crate::{GO, PYTHON};
 
@@ -169,8 +168,7 @@ fn a_process_that_moves_into_a_new_cgroup_below_the_target_is_traced() {
 fn a_process_that_starts_in_the_cgroup_later_is_traced() {
     let cgroup = Cgroup::create();
     let mut agent = Agent::start(Agent::program(&["--cgroup", cgroup.path()]));
-    let launcher = Program::shell(r#"echo $$ > "$CGROUP/cgroup.procs" && exec "$@""#);
-    let mut app = Process::start(launcher.env("CGROUP", cgroup.path()).wrapping(GO.app()));
+    let mut app = Process::start(cgroup.enter(GO.app()));
     agent.wait_until_tracing(&mut app, GO);
     assert_traces(agent, &mut app, GO);
 }
@@ -269,14 +267,8 @@ fn a_target_in_a_nested_pid_namespace_has_both_of_its_pids() {
 fn all_takes_the_present_and_later_processes_of_its_pid_namespace_and_no_other() {
     for runtime in [GO, PYTHON] {
         // The shell that keeps the namespace alive has no SDK, and deserves no warning.
-        let keeper = Process::start(in_new_pid_namespace(Program::shell(
-            "echo ready; read line",
-        )));
-        let namespace = format!("--pid=/proc/{}/ns/pid_for_children", keeper.pid());
-        let inside = |program| {
-            let entered = Program::new("nsenter").args([&namespace, "unshare", "--mount-proc"]);
-            entered.wrapping(program)
-        };
+        let namespace = PidNamespace::create();
+        let inside = |program| namespace.enter(program);
         let mut present = Process::start(inside(runtime.app()));
         let mut agent = Agent::start(inside(Agent::program(&["--all"])));
         let mut outsider = Process::start(runtime.app());
@@ -286,16 +278,8 @@ fn all_takes_the_present_and_later_processes_of_its_pid_namespace_and_no_other()
             app.run(runtime.control());
             app.finish().assert_success();
         }
-        let children = format!("/proc/{0}/task/{0}/children", agent.process.pid());
-        let pid = fs::read_to_string(children)
-            .unwrap()
-            .trim()
-            .parse()
-            .unwrap();
-        kill(Pid::from_raw(pid), Signal::SIGTERM).unwrap();
 
-        let report = agent.wait();
-        report.exit.assert_success();
+        let report = PidNamespace::stop(&mut agent);
         let has_spans = |app: &Process| {
             let journal = Journal::of(app);
             let control = journal
