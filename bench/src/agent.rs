@@ -1,4 +1,4 @@
-//! `kernspan run`, attached to one server.
+//! `kernspan run`, and its account.
 
 use std::io::{BufRead, BufReader};
 use std::path::Path;
@@ -29,13 +29,15 @@ pub struct Account {
 impl Agent {
     /// Returns once `target` is traced.
     pub fn attach(program: &Path, target: Pid, endpoint: &str) -> Result<Self> {
-        let mut process = Process::spawn(
+        Self::start(
             Command::new(program)
                 .args(["run", "--pid", &target.to_string()])
-                .args(["--endpoint", endpoint, "--protocol", "http/protobuf"])
-                .env_clear()
-                .stderr(Stdio::piped()),
-        )?;
+                .args(["--endpoint", endpoint, "--protocol", "http/protobuf"]),
+        )
+    }
+
+    pub fn start(command: &mut Command) -> Result<Self> {
+        let mut process = Process::spawn(command.env_clear().stderr(Stdio::piped()))?;
         let stderr = BufReader::new(process.0.stderr.take().context("no pipe")?);
         let (sender, log) = mpsc::channel();
         thread::spawn(move || {

@@ -2,6 +2,7 @@
 
 mod agent;
 mod case;
+mod daemon;
 mod load;
 mod process;
 mod report;
@@ -42,6 +43,9 @@ struct Options {
     /// Rounds for each row, of about 3 seconds each
     #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
+    /// Measure the agent among many processes, in place of the servers
+    #[arg(long, hide = true)]
+    daemon: bool,
     #[command(flatten)]
     programs: Programs,
 }
@@ -67,6 +71,9 @@ fn ratio(text: &str) -> Result<f64, &'static str> {
 }
 
 fn run(options: Options) -> Result<()> {
+    if options.daemon {
+        return daemon::run(options.programs);
+    }
     let rig = Rig::new(options.programs)?;
     let mut rows = Vec::new();
     for &runtime in &options.runtime {

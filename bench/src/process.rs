@@ -30,11 +30,19 @@ impl Process {
         Ok(clock_getcpuclockid(self.pid())?.now()?.into())
     }
 
+    pub fn resident_bytes(&self) -> Result<u64> {
+        self.memory("VmRSS:")
+    }
+
     pub fn peak_resident_bytes(&self) -> Result<u64> {
+        self.memory("VmHWM:")
+    }
+
+    fn memory(&self, label: &str) -> Result<u64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid()))?;
         let kibibytes = status
             .lines()
-            .find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"))
+            .find_map(|line| line.strip_prefix(label)?.strip_suffix("kB"))
             .context("the process has ended")?;
         Ok(kibibytes.trim().parse::<u64>()? * 1024)
     }

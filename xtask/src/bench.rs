@@ -10,28 +10,37 @@ use crate::tools::python;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Run only one half of the benchmarks
+    /// Run only one part of the benchmarks
     #[arg(long, ignore_case = true)]
-    only: Option<Half>,
+    only: Option<Part>,
     /// For the servers' benchmark: --runtime, --route, --ratio, --rounds (see `-- --help`)
     #[arg(last = true, value_name = "OPTIONS")]
     driver_options: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Half {
+enum Part {
     /// The agent's stages, by criterion
     Stages,
     /// The cost to real servers
     Servers,
+    /// The agent among processes that come and go
+    Daemon,
 }
 
 pub fn run(host: &Host, options: &Options) -> Result<()> {
     setup::run(host)?;
-    if options.only != Some(Half::Stages) {
-        servers(host, &options.driver_options)?;
+    let wanted = |part| match options.only {
+        Some(only) => only == part,
+        None => part == Part::Servers || options.driver_options.is_empty(),
+    };
+    if wanted(Part::Servers) {
+        drive(host, &options.driver_options)?;
     }
-    if options.only != Some(Half::Servers) && options.driver_options.is_empty() {
+    if wanted(Part::Daemon) {
+        drive(host, &["--daemon".into()])?;
+    }
+    if wanted(Part::Stages) {
         host.cargo()
             .args(["bench", "--locked", "--package", "kernspan-bench"])
             .run()?;
@@ -39,7 +48,7 @@ pub fn run(host: &Host, options: &Options) -> Result<()> {
     Ok(())
 }
 
-fn servers(host: &Host, driver_options: &[String]) -> Result<()> {
+fn drive(host: &Host, driver_options: &[String]) -> Result<()> {
     host.apt_install(&["strace"])?;
     let bin = python::venv(host, "venv-bench", &["bench/apps/python/requirements.txt"])?;
     let go_server = host.cache.root().join("bench/go-server");
