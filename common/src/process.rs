@@ -72,22 +72,25 @@ pub struct Habits {
     pub python: PythonHabits,
 }
 
-/// Counts that say whether the probe on `ContextVar.set` is worth its cost. They wrap, and may miss a step.
+/// Counts that say which probes are worth their cost. They wrap, and may miss a step.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct PythonHabits {
-    /// Runs of the probe.
+    /// Runs of the probe on `ContextVar.set`.
     pub sets: u32,
     /// Responses written outside any span that the probe explained, sampled or not.
     pub explained: u32,
     /// Such responses that it did not explain. The first sign of being a server counts as one.
     pub unexplained: u32,
-    pub _padding: u32,
+    /// The event loops that it has made, up to [`Self::COUNTED_LOOPS`].
+    pub loops: u32,
 }
 
 impl PythonHabits {
     /// The agent is told at each multiple of this many runs.
     pub const SETS_PER_REVIEW: u32 = 8192;
+    /// Some clients make one for each wait.
+    pub const COUNTED_LOOPS: u32 = 8;
 }
 
 /// What a Go process's spans have shown of its need for the probes on every start.

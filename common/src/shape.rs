@@ -84,4 +84,5 @@ impl Role {
     /// Adds a descriptor to an event loop, or takes it off.
     pub const WATCH: Self = Self(8);
     pub const LISTEN: Self = Self(9);
+    pub const EPOLL_CREATE: Self = Self(10);
 }

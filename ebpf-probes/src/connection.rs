@@ -18,8 +18,11 @@ use kernspan_common::{
 
 use crate::{
     bpf::{self, User},
+    descriptor::File,
     maps::{PROCESSES, count, entry, entry_or, lru_entry},
-    process, syscall,
+    process,
+    socket::Stream,
+    syscall,
     task::current_ids,
     thread::{THREADS, Thread},
 };
@@ -65,25 +68,17 @@ fn find_parent(context: &BtfTracePointContext) -> Result<(), Miss> {
     let Ok(accepted) = stream.was_accepted() else {
         return as_it_is;
     };
-    static BLANK: Connection = bytemuck::zeroed();
-    let Some(connection) = entry_or(&CONNECTIONS, stream.key, &BLANK) else {
+    let Some(connection) = connection_of(stream) else {
         return as_it_is;
     };
 
-    let caller = Caller {
-        worker: thread.worker,
-        thread: tid,
-        sampled: (span != 0 && span != thread.callback_span)
-            .then_some((&thread.call.key.parent, &thread.witness)),
-    };
+    let caller = caller(thread);
     let on_loop = shape.role == Role::RECEIVE && file.is_watched_by_epoll();
     let whose = if shape.role == Role::SEND {
         connection.recognise(|| first_buffer(thread).ok());
-        if accepted {
-            respond(process, connection, &caller)
-        } else {
-            connection.send_request(&caller)
-        }
+        connection
+            .flush(tid)
+            .unwrap_or_else(|| send(process, connection, &caller, accepted))
     } else if shape.role == Role::CONNECT {
         connection.connect(&caller);
         Whose::Caller
@@ -114,6 +109,8 @@ fn find_parent(context: &BtfTracePointContext) -> Result<(), Miss> {
             count(Counter::SharedConnection, 1);
         }
         return Err(Miss::NoSpan);
+    } else if whose == Whose::Nobody && !on_loop {
+        return Err(Miss::NoSpan);
     } else {
         // `begin_call` leaves out, and counts, an event loop's read that has no owner.
         as_it_is?;
@@ -124,8 +121,44 @@ fn find_parent(context: &BtfTracePointContext) -> Result<(), Miss> {
     Ok(())
 }
 
+/// The thread, whose span has been found, has given its event loop bytes to write to `descriptor`.
 #[inline(always)]
-fn respond(process: &mut Process, connection: &mut Connection, caller: &Caller) -> Whose {
+pub fn queue_write(process: &mut Process, thread: &Thread, descriptor: u64) -> Result<(), Miss> {
+    let stream = File::of_descriptor(descriptor)?.stream(process.facts.id)?;
+    let accepted = stream.was_accepted()?;
+    let connection = connection_of(stream).ok_or(Miss::NoSpan)?;
+    connection.queue(|connection| _ = send(process, connection, &caller(thread), accepted));
+    Ok(())
+}
+
+#[inline(always)]
+fn connection_of(stream: Stream) -> Option<&'static mut Connection> {
+    static BLANK: Connection = bytemuck::zeroed();
+    entry_or(&CONNECTIONS, stream.key, &BLANK)
+}
+
+#[inline(always)]
+fn caller(thread: &Thread) -> Caller<'_> {
+    let parent = &thread.call.key.parent;
+    let is_sampled = parent.span_id != 0 && parent.span_id != thread.callback_span;
+    Caller {
+        worker: thread.worker,
+        thread: current_ids().1,
+        sampled: is_sampled.then_some((parent, &thread.witness)),
+    }
+}
+
+#[inline(always)]
+fn send(
+    process: &mut Process,
+    connection: &mut Connection,
+    caller: &Caller,
+    accepted: bool,
+) -> Whose {
+    if !accepted {
+        return connection.send_request(caller);
+    }
+
     if caller.worker.span != 0 {
         return connection.send_response(caller, None);
     }

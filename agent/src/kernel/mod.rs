@@ -72,10 +72,11 @@ pub enum Probe {
     RoundTrip,
     ConnectionTaken,
     PythonVariableSet,
+    PythonWriteQueued,
 }
 
 impl Probe {
-    const PROGRAMS: [&str; 7] = [
+    const PROGRAMS: [&str; 8] = [
         "go_span_started",
         "go_span_ended",
         "go_any_start",
@@ -83,6 +84,7 @@ impl Probe {
         "go_round_trip",
         "go_connection_taken",
         "python_variable_set",
+        "python_write_queued",
     ];
 }
 

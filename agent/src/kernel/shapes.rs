@@ -68,6 +68,7 @@ fn role(call: Sysno) -> Role {
         connect => Role::CONNECT,
         close => Role::CLOSE,
         listen => Role::LISTEN,
+        epoll_create | epoll_create1 => Role::EPOLL_CREATE,
         epoll_ctl => Role::WATCH,
         execve | execveat => Role::EXEC,
         exit | exit_group | rt_sigreturn => Role::NO_RETURN,

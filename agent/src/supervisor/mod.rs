@@ -3,7 +3,7 @@
 mod go_probes;
 mod options;
 mod pump;
-mod python_probe;
+mod python_probes;
 mod scope;
 mod signals;
 mod target;

@@ -20,7 +20,7 @@ use kernspan_common::{
 use nix::unistd::Pid;
 use parking_lot::Mutex;
 
-use super::{Options, go_probes::GoProbes, pump::Notices, python_probe::PythonProbe};
+use super::{Options, go_probes::GoProbes, pump::Notices, python_probes::PythonProbes};
 use crate::{
     join::{Notice, Surroundings},
     kernel::Kernel,
@@ -61,7 +61,7 @@ enum State {
         retry: Duration,
     },
     Go(GoProbes),
-    Python(python::Interpreter, PythonProbe),
+    Python(python::Interpreter, PythonProbes),
     Refused,
     /// It has no reader and no probes, and is only followed.
     Excluded,
@@ -165,9 +165,9 @@ impl Target {
                 probes.adjust(&shared.kernel, &self.facts)?;
                 Ok(probes.next_adjustment())
             }
-            State::Python(interpreter, probe) => {
+            State::Python(interpreter, probes) => {
                 if let Some(pid) = NonZeroU32::new(self.facts.pid) {
-                    probe.adjust(&shared.kernel, (pid, interpreter), self.facts.habits.python)?;
+                    probes.adjust(&shared.kernel, (pid, interpreter), self.facts.habits.python)?;
                 }
                 let now = Instant::now();
                 let grace_is_over = self.warn_at.take_if(|time| *time <= now).is_some();
@@ -262,7 +262,7 @@ impl Target {
                     ..Reader::zeroed()
                 };
                 kernel.set_reader(facts.id, reader)?;
-                State::Python(interpreter, PythonProbe::default())
+                State::Python(interpreter, PythonProbes::default())
             }
         };
         log::debug!("tracing pid {pid}");

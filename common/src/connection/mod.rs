@@ -90,6 +90,8 @@ const BACKLOG: u32 = 1 << 1;
 const LATE_RESPONSE: u32 = 1 << 2;
 /// The reply is an HTTP/1 response, which may go on after the client's span has ended.
 const HTTP_REPLY: u32 = 1 << 3;
+/// The loop has bytes to write, and their writer has been noted.
+const QUEUED: u32 = 1 << 7;
 /// These last as long as the socket does.
 const WRITTEN: u32 = 1 << 4;
 const PIPELINED: u32 = 1 << 5;
@@ -119,6 +121,10 @@ impl Connection {
             return Whose::Owner;
         }
         if self.has(UNANSWERED) && self.writer.span != caller.worker.span {
+            // Only a sampled write's outcome is seen, so this may be the rest of an unsampled one.
+            if caller.worker.span == 0 && self.owner.span_id == 0 {
+                return Whose::Nobody;
+            }
             self.state |= PIPELINED;
         }
         self.written_by(caller)
@@ -211,6 +217,40 @@ impl Connection {
             }
             (whose, _) => whose,
         }
+    }
+
+    /// The loop has been given bytes to write later; `send` applies the rules as if it wrote them now.
+    #[inline(always)]
+    pub fn queue(&mut self, send: impl FnOnce(&mut Self)) {
+        let trace = |this: &Self| {
+            if this.owner.span_id == 0 {
+                0
+            } else {
+                this.owner.trace_id[1]
+            }
+        };
+        let earlier = self.has(QUEUED).then(|| trace(self));
+        send(self);
+        if earlier.is_some_and(|earlier| earlier != trace(self)) {
+            self.disown();
+        }
+        self.state |= QUEUED;
+    }
+
+    /// Whose a write is, if it is of such bytes.
+    #[inline(always)]
+    pub fn flush(&mut self, thread: u32) -> Option<Whose> {
+        let queued = self.has(QUEUED);
+        self.state &= !QUEUED;
+        queued.then(|| {
+            if self.has(MULTIPLEXED) {
+                Whose::Shared
+            } else if self.is_owned_on(thread) {
+                Whose::Owner
+            } else {
+                Whose::Nobody
+            }
+        })
     }
 
     /// Takes the outcome of a write that had a parent.

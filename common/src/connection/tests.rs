@@ -17,8 +17,9 @@ impl Rig {
             let witness = Witness([[rig.memory.add_words(&[0]), 0]; 4]);
             rig.spans.push((
                 Parent {
+                    trace_id: [span_id; 2],
                     span_id,
-                    ..Parent::zeroed()
+                    resource: 0,
                 },
                 witness,
             ));
@@ -176,6 +177,34 @@ fn a_write_in_no_span_is_the_last_writers_only_if_that_left_bytes_over() {
         connection.send_response(&rig.caller(1), None);
         connection.sent(all);
         assert_eq!(connection.send_response(&rig.caller(0), None), whose);
+    }
+}
+
+#[test]
+fn the_rest_of_an_unsampled_write_is_no_second_request() {
+    let (rig, mut connection) = (Rig::new(), Connection::zeroed());
+    connection.send_request(&rig.caller(2));
+    connection.send_request(&rig.caller(0));
+    assert_eq!(rig.loop_reads(&mut connection), Whose::Nobody);
+    connection.send_request(&rig.caller(1));
+    assert_eq!(rig.loop_reads(&mut connection), Whose::Owner);
+}
+
+#[test]
+fn queued_bytes_have_an_owner_only_if_all_are_of_one_trace() {
+    for (writers, whose) in [
+        ([1, 1, 1], Whose::Owner),
+        ([2, 1, 1], Whose::Nobody),
+        ([1, 3, 3], Whose::Nobody),
+    ] {
+        let (rig, mut connection) = (Rig::new(), Connection::zeroed());
+        for writer in writers {
+            connection.queue(|connection| _ = connection.send_response(&rig.caller(writer), None));
+        }
+        assert_eq!(
+            [(); 2].map(|()| connection.flush(THREAD)),
+            [Some(whose), None]
+        );
     }
 }
 

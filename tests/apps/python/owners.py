@@ -12,6 +12,10 @@ from telemetry import PAYLOAD_STEP, mark, span
 LARGE = 4_000_000
 
 
+def start_uvloop():
+    uvloop.new_event_loop().close()
+
+
 def large_response(loop):
     """The loop writes most of it after the span's end. Then a broadcast uses the connection."""
 

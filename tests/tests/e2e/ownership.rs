@@ -1,7 +1,7 @@
 //! Reads and writes that are made outside the span that they are for. The journal refuses any whose size is another
 //! trace's; these tests add that they are found.
 
-use kernspan_tests::{EVERY_CALL, Outcome, Runtime, Traced};
+use kernspan_tests::{Agent, EVERY_CALL, Outcome, Process, Runtime, Traced};
 
 use crate::{GO, PYTHON};
 
@@ -82,6 +82,21 @@ fn an_event_loops_reads_go_to_the_connections_last_writer() {
         "aiohttp_session_on_uvloop",
     ] {
         let outcome = Traced::through(PYTHON, EVERY_CALL, &[&format!("connections.{scenario}")]);
+        assert_each_owns_its_payload(&outcome, "request", &READS);
+    }
+}
+
+#[test]
+fn the_writes_that_an_older_uvloop_queues_go_to_their_writers() {
+    for release in ["3.9", "3.10"] {
+        let mut app = Process::start(Runtime::Python(release).app());
+        let agent = Agent::program(&["--detail", "calls", "--pid", &app.pid().to_string()]);
+        let mut agent = Agent::start(agent.env("KERNSPAN_LOG", "debug"));
+        app.run("owners.start_uvloop");
+        agent.wait_for_message("the writes that uvloop queues");
+        app.run("connections.aiohttp_session_on_uvloop");
+        let outcome = Traced { agent, app }.finish();
+        assert_each_owns_its_payload(&outcome, "request", &WRITES);
         assert_each_owns_its_payload(&outcome, "request", &READS);
     }
 }

@@ -1,8 +1,8 @@
 //! Recognises CPython, in an executable or a library, by the symbols that it must export.
 
+mod methods;
 mod releases;
 mod sdk;
-mod variable_set;
 
 use std::{fs::File, os::unix::fs::FileExt};
 

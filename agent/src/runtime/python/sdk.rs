@@ -82,3 +82,27 @@ impl Modules<'_> {
         String::from_utf8(bytes).ok()
     }
 }
+
+impl Interpreter {
+    /// The version of uvloop and its class of streams, if the process has imported it and the SDK.
+    pub(super) fn uvloop(&self) -> Option<(String, Option<u64>)> {
+        let reader = Modules(Walker {
+            memory: &ProcessMemory(self.pid),
+            layout: &self.release.layout,
+        });
+        let modules = reader.find(self)?;
+        let global = |module, name| {
+            let globals = reader
+                .0
+                .memory
+                .word(reader.get(&modules, module)?, MODULE_DICT)
+                .ok()?;
+            reader.get(&reader.0.dict(globals).ok()?, name)
+        };
+        reader.get(&modules, "opentelemetry.sdk.trace")?;
+        Some((
+            reader.short_text(global("uvloop._version", "__version__")?)?,
+            global("uvloop.loop", "UVStream"),
+        ))
+    }
+}

@@ -31,6 +31,9 @@ const SUPPRESS_KEY_LENGTH: u64 = ("suppress_instrumentation".len() + UUID_SUFFIX
 const CONTEXT_LIMIT: u64 = 256;
 /// The value of `SpanKind.SERVER`.
 const SERVER_KIND: u64 = 1;
+/// `UVHandle._handle`, after the head and Cython's method table; and `uv_stream_t.io_watcher.fd` in libuv 1.
+const UVLOOP_HANDLE: u32 = 24;
+const LIBUV_DESCRIPTOR: u32 = 184;
 
 /// What earlier walks learned about one process. Its threads share it without a lock: each field is checked when
 /// used, and a stale one costs only a search.
@@ -137,6 +140,16 @@ impl<M: Memory> Walker<'_, M> {
         } else {
             Err(Miss::NoSpan)
         }
+    }
+
+    /// The descriptor of a uvloop `UVStream`, whose libuv handle starts with a pointer back to it.
+    #[inline(always)]
+    pub fn uvloop_descriptor(&self, stream: u64) -> Result<u64, Miss> {
+        let handle = self.memory.word(stream, UVLOOP_HANDLE)?;
+        if self.memory.word(handle, 0)? != stream {
+            return Err(Miss::NoSpan);
+        }
+        Ok(self.memory.at::<u32>(handle, LIBUV_DESCRIPTOR)?.into())
     }
 
     #[inline(always)]

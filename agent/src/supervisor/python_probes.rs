@@ -1,9 +1,11 @@
-//! The one uprobe on a Python process, on `ContextVar.set`.
+//! The uprobes on one Python process, each about 2 µs a run. They serve writes that are made outside their span.
 //!
-//! Flask, Django and aiohttp write a response after its span has ended, and only this probe can tell which span that
-//! was. It costs every `set` about 2 µs, so it stays only where it explains responses.
+//! Flask, Django and aiohttp write a response after its span has ended, and only a probe on `ContextVar.set` can tell
+//! which span that was. It stays only where it explains responses. uvloop before 0.23 queues all writes for the end of
+//! the loop's turn, so its `write` is probed.
 
 use std::{
+    mem,
     num::NonZeroU32,
     time::{Duration, Instant},
 };
@@ -22,7 +24,15 @@ const SETS_PER_RESPONSE: u32 = 64;
 const FIRST_PAUSE: Duration = Duration::from_secs(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 
-pub struct PythonProbe {
+#[derive(Default)]
+pub struct PythonProbes {
+    variable_set: VariableSet,
+    queued_writes: Vec<Uprobe>,
+    /// The loops that it had made when uvloop was last looked for, and whether it was a server.
+    searched: Option<(u32, bool)>,
+}
+
+struct VariableSet {
     attached: Option<Uprobe>,
     /// As they were when it was last tried, or found worth its cost, or taken off.
     judged: Option<PythonHabits>,
@@ -30,7 +40,7 @@ pub struct PythonProbe {
     pause: Duration,
 }
 
-impl Default for PythonProbe {
+impl Default for VariableSet {
     fn default() -> Self {
         Self {
             attached: None,
@@ -41,9 +51,35 @@ impl Default for PythonProbe {
     }
 }
 
-impl PythonProbe {
-    /// Puts it on once the SDK is there, and later whenever responses go unexplained.
+impl PythonProbes {
     pub fn adjust(
+        &mut self,
+        kernel: &Kernel,
+        process: (NonZeroU32, &Interpreter),
+        habits: PythonHabits,
+    ) -> Result<()> {
+        let (pid, interpreter) = process;
+        let stage = Some((habits.loops, habits.unexplained != 0));
+        if self.queued_writes.is_empty() && mem::replace(&mut self.searched, stage) != stage {
+            let attach = |(file, site)| {
+                kernel.attach_probe(Probe::PythonWriteQueued, (&file, site), (pid, 0))
+            };
+            self.queued_writes = interpreter
+                .queued_writes()?
+                .into_iter()
+                .map(attach)
+                .collect::<Result<_>>()?;
+            if !self.queued_writes.is_empty() {
+                log::debug!("pid {pid} is probed for the writes that uvloop queues");
+            }
+        }
+        self.variable_set.adjust(kernel, process, habits)
+    }
+}
+
+impl VariableSet {
+    /// Puts it on once the SDK is there, and later whenever responses go unexplained.
+    fn adjust(
         &mut self,
         kernel: &Kernel,
         (pid, interpreter): (NonZeroU32, &Interpreter),
