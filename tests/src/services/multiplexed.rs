@@ -32,7 +32,7 @@ impl Service {
         drop(downstream);
         let judge = Judge {
             owners: owners(&run.calls, run.port),
-            connections: Connection::all_of(&run),
+            connections: Connection::all_of(&run.calls, run.port),
             run: &run,
         };
         let faults: Vec<_> = (run.spans.iter())
@@ -63,10 +63,10 @@ struct Connection {
 }
 
 impl Connection {
-    /// By their two ports, but for those of the test's clients.
-    fn all_of(run: &Run) -> HashMap<(u16, u16), Self> {
+    /// By their two ports, but for those of the test's clients, which are to `port`.
+    fn all_of(calls: &[SocketCall], port: u16) -> HashMap<(u16, u16), Self> {
         let mut all: HashMap<_, Self> = HashMap::new();
-        for call in run.calls.iter().filter(|call| call.local_port != run.port) {
+        for call in calls.iter().filter(|call| call.local_port != port) {
             let connection = all.entry((call.local_port, call.peer_port)).or_default();
             connection.is_incoming |= !call.is_write() && call.text.contains(PREFACE);
             for request in Request::tagged_in(&call.text) {
@@ -140,5 +140,22 @@ impl Judge<'_> {
         is_right.then_some(()).ok_or(format!(
             "the call is not this span's alone: {parent:?}\n  {call:?}"
         ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_is_one_requests_only_if_no_other_has_data_in_it_or_could_have() {
+        let line = |data| format!("7 1.0 read(3<TCP:[127.0.0.1:1->127.0.0.1:2]>, {data:?}) = 1\n");
+        let data = ["order-1.", "ping", "order-2.", "ping", "order-1. order-2."];
+        let calls = strace::parse(&data.map(line).concat());
+        let connection = &Connection::all_of(&calls, 80)[&(1, 2)];
+        let owners = calls
+            .iter()
+            .map(|call| (1..=3).find(|&number| connection.is_only_for(Request(number), call)));
+        assert!(owners.eq([Some(1), Some(1), Some(2), None, None]));
     }
 }

@@ -22,3 +22,10 @@ fn python_grpc_calls_get_the_right_parent_or_none() {
 fn python_http2_calls_get_the_right_parent_or_none() {
     Service::python("-m relay h2", 1).assert_right_parent_or_silence();
 }
+
+#[test]
+fn python_grpc_calls_from_threads_get_the_right_parent_or_none() {
+    let command = "-m gunicorn threaded_relay:app --bind 127.0.0.1:0 --no-control-socket \
+                   --threads 8 --keep-alive 180 --timeout 180";
+    Service::python(command, 1).assert_right_parent_or_silence();
+}
