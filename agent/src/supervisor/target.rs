@@ -140,20 +140,22 @@ impl Target {
     fn apply_filter(&mut self, service: Option<&str>, shared: &Shared) {
         let (facts, kernel) = (&self.facts, &shared.kernel);
         let verdict = shared.check(pid_of(facts), None, service);
-        match (verdict, &self.state) {
-            (Err(_), State::Excluded) => {}
-            (Err(exclusion), _) => {
-                kernel.remove_reader(facts.id);
-                self.state = State::Excluded;
-                log::debug!("pid {} is not traced: {exclusion}", facts.pid);
+        let was_excluded = matches!(self.state, State::Excluded);
+        let needs_new_identity = match &verdict {
+            // Spans have ended unseen meanwhile, so nothing noted under this one can be trusted.
+            Ok(()) => was_excluded,
+            // That ends a loan. A span of an included process keeps the subprocesses that no rule names.
+            Err(exclusion) => {
+                facts.borrows_span != 0 && matches!(exclusion, Exclusion::Excluded(_))
             }
-            // Spans have ended unseen meanwhile, so nothing noted under this identity can be trusted.
-            (Ok(()), State::Excluded) => {
-                if let Err(error) = kernel.survey([(pid_of(facts), Order::RENEW)]) {
-                    shared.warn(facts, &format!("cannot be traced again: {error:#}"));
-                }
-            }
-            (Ok(()), _) => {}
+        };
+        if let (Err(exclusion), false) = (verdict, was_excluded) {
+            kernel.remove_reader(facts.id);
+            self.state = State::Excluded;
+            log::debug!("pid {} is not traced: {exclusion}", facts.pid);
+        }
+        if needs_new_identity && let Err(error) = kernel.survey([(pid_of(facts), Order::RENEW)]) {
+            shared.warn(facts, &format!("is not as the filter has it: {error:#}"));
         }
     }
 

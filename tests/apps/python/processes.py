@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import os
+import subprocess
 
 import oracle
 import telemetry
@@ -37,6 +38,17 @@ def ask_each_worker():
         spans, marks = worker.recv()
         telemetry.spans.extend(spans)
         telemetry.marks.extend(marks)
+
+
+def converse_with_shell():
+    """In one span, has a shell open the file that each line names, until an empty line."""
+    script = 'while read -r path; do true < "$path"; echo done; done 2> /dev/null'
+    with telemetry.span("conversation"):
+        shell = subprocess.Popen(["sh", "-c", script], stdin=subprocess.PIPE, text=True, bufsize=1)
+        print("done", flush=True)
+        while path := input():
+            print(path, file=shell.stdin)
+        shell.communicate()
 
 
 def go_on_in_child(cgroup):

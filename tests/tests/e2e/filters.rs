@@ -104,3 +104,28 @@ fn an_excluded_command_makes_no_spans() {
     report.exit.assert_success();
     assert_eq!(report.spans.len(), 0);
 }
+
+#[test]
+fn a_subprocess_needs_no_include_rule_but_obeys_an_exclude_rule() {
+    for (option, rule, traced) in [
+        ("--include", "exe=python*", true),
+        ("--exclude", "exe=*sh", false),
+    ] {
+        let mut app = Process::start(PYTHON.app());
+        let agent = Agent::program(&[option, rule, "--pid", &app.pid().to_string()]);
+        let mut agent = Agent::start(agent.env("KERNSPAN_LOG", "debug"));
+        app.run("processes.converse_with_shell");
+        // An excluded one is judged again under its new identity.
+        agent.process.wait_for("the shell to be judged", |process| {
+            let verdicts = process.stderr().matches("it is excluded").count();
+            (verdicts > usize::from(!traced)).then_some(())
+        });
+        app.run("/no/such/file");
+        app.run("");
+        let spans = agent.stop(Signal::SIGTERM).spans;
+        let found = spans
+            .iter()
+            .any(|span| span.path() == Some("/no/such/file"));
+        assert_eq!(found, traced, "{option}");
+    }
+}
