@@ -40,7 +40,10 @@ struct Host {
 pub fn run(programs: Programs) -> Result<()> {
     let host = Host::new(programs)?;
     let mut command = Command::new(&host.programs.agent);
-    command.args(["run", "--cgroup"]).arg(&host.cgroup);
+    // Unfolded spans leave in order, so the first to arrive is the earliest.
+    command
+        .args(["run", "--detail", "calls", "--cgroup"])
+        .arg(&host.cgroup);
     let agent = Agent::start(command.arg("--output").arg(host.output()))?;
 
     let mut long_lived = Vec::new();
