@@ -129,28 +129,31 @@ fn a_target_that_reuses_a_pid_is_traced_as_what_it_is() {
     }
 }
 
+pub fn assert_follows_moves(runtime: Runtime) {
+    let (target, outside) = (Cgroup::create(), Cgroup::create());
+    let below = target.child();
+    let mut app = Process::start(target.enter(runtime.app()));
+    let mut agent = agent_for(&target);
+    let mut trial_in = |cgroup: &Cgroup| {
+        cgroup.add(&app);
+        Trial::run(&mut app, runtime)
+    };
+    let (within, left) = (trial_in(&below), trial_in(&outside));
+    target.add(&app);
+    agent.wait_until_tracing(&mut app, runtime);
+    let back = Trial::run(&mut app, runtime);
+
+    let spans = agent.stop(Signal::SIGTERM).spans;
+    assert_eq!(
+        [within, left, back].map(|t| t.is_in(&spans)),
+        [true, false, true]
+    );
+}
+
 #[test]
 fn a_process_is_traced_only_while_it_is_in_the_cgroup() {
-    for runtime in [GO, PYTHON] {
-        let (target, outside) = (Cgroup::create(), Cgroup::create());
-        let below = target.child();
-        let mut app = Process::start(target.enter(runtime.app()));
-        let mut agent = agent_for(&target);
-        let mut trial_in = |cgroup: &Cgroup| {
-            cgroup.add(&app);
-            Trial::run(&mut app, runtime)
-        };
-        let (within, left) = (trial_in(&below), trial_in(&outside));
-        target.add(&app);
-        agent.wait_until_tracing(&mut app, runtime);
-        let back = Trial::run(&mut app, runtime);
-
-        let spans = agent.stop(Signal::SIGTERM).spans;
-        assert_eq!(
-            [within, left, back].map(|t| t.is_in(&spans)),
-            [true, false, true]
-        );
-    }
+    assert_follows_moves(GO);
+    assert_follows_moves(PYTHON);
 }
 
 #[test]

@@ -65,3 +65,8 @@ fn a_cgroup_is_traced_and_a_process_outside_it_is_not() {
     let report = agent.stop(Signal::SIGTERM);
     Journal::of(&member).assert_matches(&report.spans);
 }
+
+#[test]
+fn moves_between_cgroups_are_followed() {
+    crate::discovery::assert_follows_moves(GO);
+}
