@@ -8,7 +8,7 @@ mod config;
 pub mod export;
 pub mod join;
 pub mod kernel;
-mod runtime;
+pub mod runtime;
 mod select;
 mod supervisor;
 mod text;

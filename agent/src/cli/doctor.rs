@@ -8,12 +8,13 @@ use std::{
 use anyhow::Result;
 use nix::unistd::Pid;
 
+use super::ps;
 use crate::{
     kernel::{
         Kernel, Settings,
         host::{self, Check, Verdict},
     },
-    runtime::{Found, Inspector, Refusal, go},
+    runtime::{Examination, Inspector},
     select,
     supervisor::parse_pid,
     text::printable,
@@ -66,38 +67,39 @@ pub fn main(args: &Args) -> Result<ExitCode> {
 }
 
 fn process_checks(pid: Pid) -> Vec<Check> {
-    let sdk = |language, version: Option<String>| {
-        format!(
-            "OpenTelemetry {language} SDK {}",
-            version.as_deref().unwrap_or("of unknown version")
-        )
-    };
-    let (runtime, sdk) = match Inspector::default().process(pid) {
-        Ok(Found::Go(program)) => (
-            Ok(format!("Go, {}", program.binary.go_version)),
-            Some(Ok(sdk("Go", program.binary.sdk_version.clone()))),
-        ),
-        Ok(Found::Python(python)) => {
-            let version = python.sdk_version().map(|version| sdk("Python", version));
-            (
-                Ok(format!("CPython {}", python.version())),
-                Some(version.map_err(Into::into)),
-            )
+    let Examination {
+        language,
+        version,
+        sdk,
+    } = Inspector::default().examine(pid);
+    let process = format!("pid {pid} ({})", select::describe(pid));
+    let mut checks = vec![check("process", Ok(process))];
+    match (language.zip(version), sdk) {
+        (Some((language, version)), sdk) => {
+            let runtime = format!("{} {version}", language.runtime());
+            checks.push(check("runtime", Ok(runtime)));
+            let named = sdk.as_ref().map(|sdk| {
+                let version = sdk.version.as_deref().unwrap_or("of unknown version");
+                format!("OpenTelemetry {} SDK {version}", language.name())
+            });
+            checks.push(check(
+                "SDK",
+                named.map_err(|refusal| refusal.clone().into()),
+            ));
+            checks.extend(sdk.map(|sdk| {
+                let names = ps::service_names(pid, &sdk).map(|names| names.join(", "));
+                check(
+                    "service",
+                    Ok(names.unwrap_or_else(|| ps::UNKNOWN_SERVICE.into())),
+                )
+            }));
         }
-        Err(Refusal::Go(ref refusal @ go::Refusal::NoSdk { ref go_version })) => (
-            Ok(format!("Go, {go_version}")),
-            Some(Err(refusal.clone().into())),
+        (None, sdk) => checks.extend(
+            sdk.err()
+                .map(|refusal| check("runtime", Err(refusal.into()))),
         ),
-        Err(refusal) => (Err(refusal.into()), None),
-    };
-    let process = check(
-        "process",
-        Ok(format!("pid {pid} ({})", select::describe(pid))),
-    );
-    [process, check("runtime", runtime)]
-        .into_iter()
-        .chain(sdk.map(|sdk| check("SDK", sdk)))
-        .collect()
+    }
+    checks
 }
 
 fn check(name: &'static str, outcome: Result<String>) -> Check {

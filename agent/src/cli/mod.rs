@@ -1,6 +1,7 @@
 //! The command line: a file for each subcommand.
 
 mod doctor;
+mod ps;
 mod run;
 mod watch;
 
@@ -39,6 +40,8 @@ enum Command {
         override_usage = "kernspan watch [--pid N]... [--cgroup PATH]... [--all] [OPTIONS] [-- COMMAND [ARG]...]"
     )]
     Watch(watch::Args),
+    /// List processes with their runtime, SDK and service, and say why any cannot be traced
+    Ps(ps::Args),
     /// Say what this host and a process support, and how to mend the rest
     Doctor(doctor::Args),
 }
@@ -73,6 +76,7 @@ fn execute() -> anyhow::Result<ExitCode> {
             runtime.block_on(run::main(sources, config))
         }
         Command::Watch(args) => runtime.block_on(watch::main(args)),
+        Command::Ps(args) => ps::main(&args),
         Command::Doctor(args) => doctor::main(&args),
     };
     // What still blocks is a name look-up or a look at a process, which the exit ends too.

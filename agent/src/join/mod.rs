@@ -18,7 +18,7 @@ use kernspan_common::{
     process::ProcessId,
     record::{Call, Subprocess},
 };
-pub use services::{Naming, Surroundings, names_service, service_name};
+pub use services::{Naming, Surroundings, attribute, names_service, service_name};
 pub use span::{KernelSpan, Resource, Subject};
 
 use self::{

@@ -203,7 +203,7 @@ impl Services {
     }
 }
 
-fn attribute(attribute: &Attribute) -> Option<(String, String)> {
+pub fn attribute(attribute: &Attribute) -> Option<(String, String)> {
     let key = str::from_utf8(attribute.key.get(..attribute.key_length.into())?).ok()?;
     let bytes = attribute.value.get(..attribute.value_length.into())?;
     let value = match attribute.width {

@@ -73,6 +73,7 @@ mod tests {
             device: 1,
             inode: inode as u64,
             changed: (0, 0),
+            first_page: 0,
         }
     }
 

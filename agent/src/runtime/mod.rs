@@ -1,16 +1,28 @@
 //! Finds out which runtime a process runs, and how to read its spans. Each file is inspected once.
 
 mod cache;
+mod elf;
+mod examine;
 pub mod go;
 mod memory;
 pub mod python;
 
-use std::{fs::File, io, os::unix::fs::MetadataExt, sync::Arc};
+use std::{
+    fs::File,
+    hash::{DefaultHasher, Hasher},
+    io,
+    os::unix::fs::{FileExt, MetadataExt},
+    sync::Arc,
+};
 
 use nix::unistd::Pid;
 use procfs::process::{MMapPath, MemoryMap, Process};
 
-use self::cache::Cache;
+use self::{cache::Cache, elf::Elf};
+pub use self::{
+    elf::Flaw,
+    examine::{Examination, Language, Sdk},
+};
 
 pub enum Found {
     Go(GoProgram),
@@ -32,6 +44,8 @@ pub enum Refusal {
     Go(#[from] go::Refusal),
     #[error(transparent)]
     Python(#[from] python::Refusal),
+    #[error("its executable or libpython {0}")]
+    Flawed(#[from] Flaw),
     #[error("it has exited, or is a kernel thread")]
     Gone,
     #[error("it cannot be inspected: {0}; run kernspan as root")]
@@ -43,7 +57,7 @@ pub enum Refusal {
 impl Refusal {
     /// Whether it may be otherwise later: the loader maps an interpreter after the exec, and errors pass.
     pub fn may_pass(&self) -> bool {
-        self.is_no_sdk() || matches!(self, Self::Unreadable(_) | Self::Busy)
+        self.is_no_sdk() || matches!(self, Self::Unreadable(_) | Self::Busy | Self::Flawed(_))
     }
 
     /// Whether there is simply nothing to trace, as in most processes.
@@ -82,12 +96,19 @@ pub struct FileIdentity {
     device: u64,
     inode: u64,
     changed: (i64, i64),
+    /// A hash of the first page, which has the headers and the build id. An image that is mounted where another was
+    /// can repeat all the rest: a reproducible build has fixed times, and device numbers are reused.
+    first_page: u64,
 }
 
 impl FileIdentity {
     fn of(file: &File) -> io::Result<Self> {
         let metadata = file.metadata()?;
+        let (mut page, mut hasher) = ([0; 4096], DefaultHasher::new());
+        let length = file.read_at(&mut page, 0)?;
+        hasher.write(&page[..length]);
         Ok(Self {
+            first_page: hasher.finish(),
             device: metadata.dev(),
             inode: metadata.ino(),
             changed: (metadata.ctime(), metadata.ctime_nsec()),
@@ -96,10 +117,24 @@ impl FileIdentity {
 }
 
 #[derive(Clone)]
-enum Contents {
+pub enum Contents {
     Go(Arc<go::Binary>),
     Python(python::Binary),
     Other,
+}
+
+impl Contents {
+    pub fn of(file: &File) -> Result<Self, Refusal> {
+        match go::inspect(file) {
+            Ok(Some(binary)) => Ok(Self::Go(binary.into())),
+            Ok(None) => match Elf::open(file)? {
+                Some(elf) => Ok(python::inspect(&elf)?.map_or(Self::Other, Self::Python)),
+                None => Ok(Self::Other),
+            },
+            Err(go::Refusal::Unreadable { cause }) => Err(Refusal::Unreadable(cause)),
+            Err(refusal) => Err(refusal.into()),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -108,40 +143,44 @@ pub struct Inspector {
 }
 
 impl Inspector {
+    /// Files are opened through the links in `/proc`, never by name. So they are reached in any mount namespace, and
+    /// after an upgrade has deleted or replaced them.
     pub fn process(&self, pid: Pid) -> Result<Found, Refusal> {
         let process = Process::new(pid.as_raw())?;
         let file = process.open_relative("exe")?;
-        let (identity, contents) = self.contents(&file)?;
-        if let Contents::Go(binary) = contents {
-            return Ok(Found::Go(GoProgram {
-                binary,
-                identity,
-                file,
-            }));
-        }
+        let otherwise = match self.contents(&file) {
+            Ok((identity, Contents::Go(binary))) => {
+                return Ok(Found::Go(GoProgram {
+                    binary,
+                    identity,
+                    file,
+                }));
+            }
+            Ok((_, Contents::Python(binary))) => {
+                let maps = process.maps()?.0;
+                let first = first_mapping(&maps, entry_point(&process)?).ok_or(Refusal::Gone)?;
+                return Ok(Found::Python(binary.loaded(pid, first, &maps)));
+            }
+            Ok((_, Contents::Other)) => Refusal::NoRuntime,
+            Err(flawed @ Refusal::Flawed(_)) => flawed,
+            Err(refusal) => return Err(refusal),
+        };
         let maps = process.maps()?.0;
-        if let Contents::Python(binary) = contents {
-            let mapping = maps
-                .iter()
-                .find(|map| map.inode == identity.inode)
-                .ok_or(Refusal::Gone)?;
-            return Ok(Found::Python(binary.loaded(pid, mapping, &maps)?));
-        }
         for mapping in maps
             .iter()
             .filter(|map| map.offset == 0 && is_named(map, "libpython"))
         {
-            // This reaches the library in any mount namespace, and after an upgrade has replaced it.
             let (start, end) = mapping.address;
-            // The loader splits a mapping just after it makes it.
-            let Ok(library) = process.open_relative(format!("map_files/{start:x}-{end:x}")) else {
-                continue;
+            let library = match process.open_relative(format!("map_files/{start:x}-{end:x}")) {
+                // The loader splits a mapping just after it makes it.
+                Err(procfs::ProcError::NotFound(_)) => continue,
+                library => library?,
             };
             if let (_, Contents::Python(binary)) = self.contents(&library)? {
-                return Ok(Found::Python(binary.loaded(pid, mapping, &maps)?));
+                return Ok(Found::Python(binary.loaded(pid, mapping, &maps)));
             }
         }
-        Err(Refusal::NoRuntime)
+        Err(otherwise)
     }
 
     /// For a program that has yet to start.
@@ -158,18 +197,24 @@ impl Inspector {
 
     fn contents(&self, file: &File) -> Result<(FileIdentity, Contents), Refusal> {
         let identity = FileIdentity::of(file)?;
-        let contents = self
-            .files
-            .get_or_read(identity, || match go::inspect(file) {
-                Ok(Some(binary)) => Ok(Contents::Go(binary.into())),
-                Ok(None) => python::inspect(file)
-                    .map(|binary| binary.map_or(Contents::Other, Contents::Python))
-                    .map_err(Refusal::from),
-                Err(go::Refusal::Unreadable { cause }) => Err(Refusal::Unreadable(cause)),
-                Err(refusal) => Err(refusal.into()),
-            });
+        let contents = self.files.get_or_read(identity, || Contents::of(file));
         Ok((identity, contents?))
     }
+}
+
+/// The address at which the process's executable started to run.
+fn entry_point(process: &Process) -> Result<u64, Refusal> {
+    let entry = process.auxv()?.remove(&nix::libc::AT_ENTRY);
+    entry.ok_or(Refusal::Gone)
+}
+
+/// The lowest mapping of the file that is mapped at `address`. Mappings are compared only with each other: on
+/// overlayfs and btrfs their device and inode numbers are not those that `stat` gives.
+fn first_mapping(maps: &[MemoryMap], address: u64) -> Option<&MemoryMap> {
+    let holds = |map: &&MemoryMap| (map.address.0..map.address.1).contains(&address);
+    let at = maps.iter().find(holds)?;
+    (maps.iter())
+        .find(|map| (map.dev, map.inode, &map.pathname) == (at.dev, at.inode, &at.pathname))
 }
 
 fn is_named(mapping: &MemoryMap, prefix: &str) -> bool {

@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashSet,
-    fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
@@ -12,8 +11,8 @@ use nix::{
     sys::statfs::{CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, statfs},
     unistd::Pid,
 };
-use procfs::process::Process;
 
+use super::hierarchy::{self, Mount};
 use crate::text::printable;
 
 #[derive(Clone)]
@@ -29,22 +28,16 @@ impl Cgroup {
         let text = text.trim();
         let shown = printable(text);
         let named = Path::new(text.strip_prefix("0::").unwrap_or(text));
-        let mounts = Process::myself()?.mountinfo()?;
-        let mounts: Vec<_> = mounts
-            .into_iter()
-            .filter(|mount| mount.fs_type == "cgroup2")
-            .collect();
+        let mounts = Mount::all()?;
         let rooted = Path::new("/").join(named);
-        let mounted = mounts.iter().filter_map(|mount| {
-            Some(
-                mount
-                    .mount_point
-                    .join(rooted.strip_prefix(&mount.root).ok()?),
-            )
-        });
+        let mounted = mounts.iter().filter_map(|mount| mount.directory(&rooted));
+        let from_outside =
+            (mounts.iter()).filter_map(|mount| mount.directory_from_outside(&rooted));
         let kind = |path: &Path| statfs(path).ok().map(|found| found.filesystem_type());
 
-        let mut candidates = std::iter::once(named.to_owned()).chain(mounted);
+        let mut candidates = std::iter::once(named.to_owned())
+            .chain(mounted)
+            .chain(from_outside);
         match candidates.find(|path| kind(path) == Some(CGROUP2_SUPER_MAGIC) && path.is_dir()) {
             _ if text.is_empty() => {
                 bail!("the cgroup's path is empty; give a directory under the cgroup v2 mount")
@@ -61,6 +54,9 @@ impl Cgroup {
             None if mounts.is_empty() => bail!(
                 "cannot find cgroup {shown}: cgroup v2 is not mounted; mount it, or use --pid"
             ),
+            None if rooted.starts_with("/..") => bail!(
+                "cannot find cgroup {shown}, which is outside kernspan's cgroup namespace; check the name, and mount the host's /sys/fs/cgroup where kernspan runs"
+            ),
             None => bail!(
                 "no such cgroup: {shown}; give a cgroup v2 directory, or the path on the `0::` line of /proc/PID/cgroup"
             ),
@@ -76,25 +72,12 @@ impl Cgroup {
         Some(self.path.metadata().ok()?.ino())
     }
 
-    /// Adds the present members. Cgroups come and go meanwhile; one that cannot be read has none.
+    /// Adds the present members.
     pub fn add_members(&self, members: &mut HashSet<Pid>) {
         let mut directories = vec![self.path.clone()];
         while let Some(directory) = directories.pop() {
-            let listed = fs::read_to_string(directory.join("cgroup.procs")).unwrap_or_default();
-            // A process outside the agent's pid namespace is listed as 0.
-            members.extend(
-                listed
-                    .lines()
-                    .filter_map(|line| line.parse().ok())
-                    .filter(|&pid| pid > 0)
-                    .map(Pid::from_raw),
-            );
-            let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-            directories.extend(
-                entries
-                    .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-                    .map(|entry| entry.path()),
-            );
+            members.extend(hierarchy::members(&directory));
+            directories.extend(hierarchy::children(&directory));
         }
     }
 }

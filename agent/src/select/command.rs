@@ -19,7 +19,7 @@ use nix::{
     unistd::{Pid, getpgrp, tcgetpgrp},
 };
 
-use crate::text::printable;
+use crate::{runtime::Flaw, text::printable};
 
 /// If this is dropped, or the agent dies, the command does not start.
 pub struct HeldCommand {
@@ -54,6 +54,10 @@ impl HeldCommand {
         environment: &[(String, Option<String>)],
     ) -> Result<Self> {
         let executable = Self::find(name)?;
+        // Such a program may not live long enough to be looked at.
+        if let Some(flaw) = Flaw::of_program(&executable) {
+            log::warn!("{} {flaw}", printable(&executable.to_string_lossy()));
+        }
         let mut command = Command::new(&executable);
         command.arg0(name).args(arguments);
         for (name, value) in environment {

@@ -4,6 +4,7 @@ mod cgroup;
 mod command;
 mod container;
 mod filter;
+mod hierarchy;
 mod process;
 
 pub use cgroup::Cgroup;

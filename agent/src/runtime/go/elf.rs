@@ -84,6 +84,7 @@ struct Segment {
 /// A Go executable for x86-64. Plain integers are file offsets.
 pub struct Image<'f> {
     pub reader: Reader<'f>,
+    pub entry: Address,
     sections: Sections,
     segments: Vec<Segment>,
 }
@@ -130,6 +131,7 @@ impl<'f> Image<'f> {
             .collect();
         Ok(Some(Self {
             reader,
+            entry: Address(header.e_entry(endian)),
             sections,
             segments,
         }))

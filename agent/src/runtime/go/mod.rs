@@ -14,6 +14,7 @@ mod ownership;
 mod reader;
 #[cfg(test)]
 mod sample;
+mod services;
 #[cfg(test)]
 mod tests;
 mod types;
@@ -27,6 +28,7 @@ use self::elf::Image;
 use self::functions::Function;
 use self::module::Module;
 use self::ownership::Ownership;
+pub use self::services::Landmarks;
 
 const START: &str = "go.opentelemetry.io/otel/sdk/trace.(*tracer).Start";
 const STARTED: &str = "go.opentelemetry.io/otel/sdk/trace.(*recordingSpan).runtimeTrace";

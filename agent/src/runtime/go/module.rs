@@ -20,6 +20,8 @@ const PCLNTABLE: u64 = 104;
 const MINPC: u64 = 160;
 const MAXPC: u64 = 168;
 const TEXT: u64 = 176;
+/// `data` and `bss`, each followed by its end.
+const VARIABLES: [u64; 2] = [208, 224];
 const TYPES: u64 = 296;
 
 const MALFORMED: Refusal = Refusal::Malformed {
@@ -27,6 +29,7 @@ const MALFORMED: Refusal = Refusal::Malformed {
 };
 
 pub struct Module {
+    address: Address,
     /// What functions' entries are measured from.
     pub text: Address,
     /// What types' names are measured from.
@@ -55,6 +58,16 @@ impl Module {
             }
         };
         found.ok_or(MALFORMED)
+    }
+
+    /// The addresses of the package variables that can hold pointers: the initialised ones, and the zeroed.
+    pub fn variables(&self, image: &Image) -> Result<[Range<u64>; 2]> {
+        let address = |field| image.pointer(self.address + field).map(|address| address.0);
+        let [data, bss] = VARIABLES;
+        Ok([
+            address(data)?..address(data + 8)?,
+            address(bss)?..address(bss + 8)?,
+        ])
     }
 
     /// The module whose first field points to the pclntab at the file offset `header`.
@@ -86,6 +99,7 @@ impl Module {
 
         let slice = |start, field| image.extent(start, image.value(module + field + 8)?);
         Ok(Some(Self {
+            address: module,
             text,
             types: pointer(TYPES)?,
             function_count,

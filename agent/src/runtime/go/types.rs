@@ -7,10 +7,11 @@ use super::{Refusal, Result};
 
 // Offsets in every descriptor.
 const SIZE: u64 = 0;
+pub const HASH: u32 = 16;
 const KIND: u64 = 23;
 const NAME: u64 = 40;
 // Offsets in the descriptors of one kind.
-const ELEMENT: u64 = 48;
+pub const ELEMENT: u64 = 48;
 pub const ARRAY_LEN: u32 = 64;
 const INTERFACE_METHOD_COUNT: u64 = 64;
 const STRUCT_PACKAGE: u64 = 48;
@@ -82,6 +83,11 @@ impl<'i> Value<'i> {
             })
         })?;
         found.ok_or_else(|| missing(format!("the type {path}")))
+    }
+
+    /// That of its descriptor, as linked.
+    pub fn address(self) -> u64 {
+        self.descriptor.0
     }
 
     fn is_struct_of(&self, package: &str) -> Result<bool> {

@@ -8,6 +8,7 @@
 mod hamt;
 mod layout;
 mod object;
+mod provider;
 #[cfg(test)]
 mod tests;
 mod thread;
