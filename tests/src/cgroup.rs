@@ -59,7 +59,7 @@ impl Cgroup {
         .unwrap();
     }
 
-    fn below(parent: &Path) -> Self {
+    pub fn below(parent: &Path) -> Self {
         let directory = tempfile::Builder::new()
             .prefix("kernspan-test-")
             .tempdir_in(parent);

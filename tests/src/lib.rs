@@ -7,6 +7,7 @@
 
 mod agent;
 mod cgroup;
+mod container;
 mod discovery;
 mod jaeger;
 mod journal;
@@ -20,6 +21,7 @@ mod wait;
 
 pub use agent::{Account, Agent, EVERY_CALL, Report};
 pub use cgroup::Cgroup;
+pub use container::{Image, forked_pid, libpython};
 pub use discovery::{Census, PidNamespace, Trial, helper};
 pub use jaeger::Jaeger;
 pub use journal::{AppSpan, Journal};

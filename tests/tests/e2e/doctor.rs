@@ -21,7 +21,8 @@ fn a_go_process_has_its_release_and_sdk_named() {
     examine(&app)
         .assert_success()
         .assert_says(&["Go", release.trim_start_matches("go")])
-        .assert_says(&["SDK", sdk]);
+        .assert_says(&["SDK", sdk])
+        .assert_says(&["service", "go-scenarios"]);
 }
 
 #[test]

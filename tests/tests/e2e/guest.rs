@@ -5,7 +5,7 @@ use kernspan_tests::{Agent, Cgroup, EVERY_CALL, Journal, Process, Program, Trace
 use nix::sys::signal::Signal;
 
 use crate::{
-    GO, PYTHON,
+    GO, PYTHON, container_cgroups, containers,
     inheritance::assert_inherits,
     ownership::{READS, WRITES, assert_each_owns_its_payload, assert_go_owns_both_ends},
 };
@@ -69,4 +69,17 @@ fn a_cgroup_is_traced_and_a_process_outside_it_is_not() {
 #[test]
 fn moves_between_cgroups_are_followed() {
     crate::discovery::assert_follows_moves(GO);
+}
+
+/// Before Linux 6.8, a mapping on overlayfs shows the numbers of the file below it.
+#[test]
+fn programs_on_overlayfs_are_traced() {
+    containers::assert_traced_in_a_container(GO);
+    containers::assert_static_python_is_found_on_an_overlay();
+}
+
+/// The guest has cgroup v2 alone, whatever the host has.
+#[test]
+fn an_agent_in_a_cgroup_namespace_takes_each_name_of_a_cgroup() {
+    container_cgroups::assert_an_agent_in_a_cgroup_namespace_takes_each_name_of_a_cgroup();
 }

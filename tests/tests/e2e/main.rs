@@ -3,10 +3,13 @@
 
 mod backends;
 mod config;
+mod container_cgroups;
+mod containers;
 mod decoding;
 mod descriptors;
 mod discovery;
 mod doctor;
+mod executables;
 mod failures;
 mod filters;
 mod folding;
@@ -18,6 +21,7 @@ mod multiplexed;
 mod musl;
 mod oracle;
 mod ownership;
+mod ps;
 mod python_patterns;
 mod resource;
 mod services;

@@ -8,9 +8,9 @@ use xshell::cmd;
 
 use crate::host::Host;
 
-/// What mounting the host's files takes, in the order of loading, under a kernel's module folder.
-/// A kernel may have any of them built in.
-const MODULES: [&str; 10] = [
+/// What mounting the host's files and a container's takes, in the order of loading, under a kernel's
+/// module folder. A kernel may have any of them built in.
+const MODULES: [&str; 11] = [
     "drivers/virtio/virtio_ring",
     "drivers/virtio/virtio",
     "drivers/virtio/virtio_pci_modern_dev",
@@ -21,6 +21,7 @@ const MODULES: [&str; 10] = [
     "net/9p/9pnet",
     "net/9p/9pnet_virtio",
     "fs/9p/9p",
+    "fs/overlayfs/overlay",
 ];
 
 pub struct Kernel {
