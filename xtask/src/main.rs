@@ -4,6 +4,7 @@ mod bench;
 mod build;
 mod cache;
 mod demo;
+mod fuzz;
 mod host;
 mod lint;
 mod setup;
@@ -36,6 +37,8 @@ enum Task {
     },
     /// Run the guest tests, or a command, on Linux 6.1 in QEMU
     Vm(vm::Options),
+    /// Feed damaged executables to the agent's readers for some minutes
+    Fuzz(fuzz::Options),
     /// Check the formatting and lints of every language
     Lint,
     /// Measure the cost to real servers, and the speed of the agent's stages
@@ -56,6 +59,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Demo => demo::run(&host)?,
         Task::Test { filter } => test::run(&host, filter.as_deref())?,
         Task::Vm(options) => return vm::run(&host, &options),
+        Task::Fuzz(options) => fuzz::run(&host, &options)?,
         Task::Lint => lint::run(&host)?,
         Task::Bench(options) => bench::run(&host, &options)?,
     }
