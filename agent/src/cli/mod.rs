@@ -76,7 +76,10 @@ fn execute() -> anyhow::Result<ExitCode> {
             runtime.block_on(run::main(sources, config))
         }
         Command::Watch(args) => runtime.block_on(watch::main(args)),
-        Command::Ps(args) => ps::main(&args),
+        Command::Ps(args) => {
+            let config = Sources::new(subcommand, flags, Environment::of_process())?.load()?;
+            ps::main(&args, &config.options.tracing)
+        }
         Command::Doctor(args) => doctor::main(&args),
     };
     // What still blocks is a name look-up or a look at a process, which the exit ends too.

@@ -16,8 +16,8 @@ use serde_json::{Value, json};
 use crate::{
     join,
     runtime::{Examination, Inspector, Language, Refusal, Sdk},
-    select::{self, Cgroup},
-    supervisor::parse_pid,
+    select::{self, Cgroup, Filter},
+    supervisor::{Options, parse_pid},
     text::printable,
 };
 
@@ -26,8 +26,13 @@ pub const UNKNOWN_SERVICE: &str =
 /// As much of a container's id as Docker and crictl show.
 const SHORT_ID: usize = 12;
 
+// All but `json` are options of `run` too, and are read as it reads them: with their variables and the file.
 #[derive(Debug, clap::Args)]
 pub struct Args {
+    /// Take the targets, the filters and the service name from this TOML file of `run`'s options
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+
     /// List this process and its descendants (may be repeated)
     #[arg(long = "pid", value_name = "N", value_parser = parse_pid, value_delimiter = ',')]
     pids: Vec<Pid>,
@@ -40,6 +45,9 @@ pub struct Args {
     /// List the processes in this pid namespace, which is the default
     #[arg(long)]
     all: bool,
+
+    #[command(flatten)]
+    filter: Filter,
 
     /// Print a JSON array in place of the table
     #[arg(long)]
@@ -58,10 +66,10 @@ struct Row {
     obstacle: Option<String>,
 }
 
-pub fn main(args: &Args) -> Result<ExitCode> {
+pub fn main(args: &Args, options: &Options) -> Result<ExitCode> {
     let inspector = Inspector::default();
-    let rows: Vec<_> = (selected(args)?.into_iter())
-        .filter_map(|pid| Row::of(pid, inspector.examine(pid), args.pids.contains(&pid)))
+    let rows: Vec<_> = (selected(options)?.into_iter())
+        .filter_map(|pid| Row::of(pid, inspector.examine(pid), options))
         .collect();
     let text = match args.json {
         true => format!("{:#}\n", Value::from_iter(rows.iter().map(Row::json))),
@@ -80,16 +88,20 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn selected(args: &Args) -> Result<BTreeSet<Pid>> {
-    args.pids.iter().copied().try_for_each(select::check_pid)?;
+fn selected(options: &Options) -> Result<BTreeSet<Pid>> {
+    options
+        .pids
+        .iter()
+        .copied()
+        .try_for_each(select::check_pid)?;
     let mut pids = HashSet::new();
-    if !args.pids.is_empty() {
-        pids.extend(select::with_descendants(&args.pids)?);
+    if !options.pids.is_empty() {
+        pids.extend(select::with_descendants(&options.pids)?);
     }
-    for path in &args.cgroups {
+    for path in &options.cgroups {
         Cgroup::find(path)?.add_members(&mut pids);
     }
-    if args.all || args.pids.is_empty() && args.cgroups.is_empty() {
+    if options.all || !options.has_target() {
         pids.extend(select::all_pids()?);
     }
     pids.remove(&Pid::this());
@@ -109,21 +121,37 @@ pub fn service_names(pid: Pid, sdk: &Sdk) -> Option<Vec<String>> {
     (!names.is_empty()).then(|| names.into_iter().collect())
 }
 
+/// Why the filter leaves out the process, if it admits none of its services.
+fn exclusion(pid: Pid, services: Option<&[String]>, filter: &Filter) -> Option<String> {
+    let check = |service| filter.check_process(pid, None, service);
+    let verdicts = services.into_iter().flatten().map(|name| check(Some(name)));
+    let verdict = verdicts.reduce(Result::or).unwrap_or_else(|| check(None));
+    verdict.err().map(|exclusion| exclusion.to_string())
+}
+
 impl Row {
-    /// `None` for a process that is no candidate, unless it was `named`.
-    fn of(pid: Pid, found: Examination, named: bool) -> Option<Self> {
+    /// `None` for a process that is no candidate, unless it was named.
+    fn of(pid: Pid, found: Examination, options: &Options) -> Option<Self> {
         let process = Process::new(pid.as_raw()).ok()?;
         // Without root, a kernel thread only shows as unreadable.
         let is_kernel = process.stat().ok()?.flags & StatFlags::PF_KTHREAD.bits() != 0;
         let is_other = is_kernel || matches!(found.sdk, Err(Refusal::NoRuntime | Refusal::Gone));
-        (named || !is_other).then(|| Self {
+        if is_other && !options.pids.contains(&pid) {
+            return None;
+        }
+        let services = found.sdk.as_ref().ok().and_then(|sdk| {
+            let given = options.service_name.clone().map(|name| vec![name]);
+            given.or_else(|| service_names(pid, sdk))
+        });
+        let excluded = exclusion(pid, services.as_deref(), &options.filter);
+        Some(Self {
             pid,
             executable: process.exe().ok(),
             container_id: select::container_id(pid),
             language: found.language,
             version: found.version,
-            services: (found.sdk.as_ref().ok()).and_then(|sdk| service_names(pid, sdk)),
-            obstacle: found.sdk.as_ref().err().map(Refusal::to_string),
+            services,
+            obstacle: excluded.or_else(|| found.sdk.as_ref().err().map(Refusal::to_string)),
             sdk: found.sdk.ok(),
         })
     }

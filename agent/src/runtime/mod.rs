@@ -5,6 +5,7 @@ mod elf;
 mod examine;
 pub mod go;
 mod memory;
+mod overlay;
 pub mod python;
 
 use std::{
@@ -46,6 +47,10 @@ pub enum Refusal {
     Python(#[from] python::Refusal),
     #[error("its executable or libpython {0}")]
     Flawed(#[from] Flaw),
+    #[error(
+        "its executable was changed on overlayfs while it ran (by chmod, chown or touch), and can no longer be probed; restart it"
+    )]
+    CopiedUp,
     #[error("it has exited, or is a kernel thread")]
     Gone,
     #[error("it cannot be inspected: {0}; run kernspan as root")]
@@ -208,11 +213,14 @@ fn entry_point(process: &Process) -> Result<u64, Refusal> {
     entry.ok_or(Refusal::Gone)
 }
 
+fn mapping_at(maps: &[MemoryMap], address: u64) -> Option<&MemoryMap> {
+    (maps.iter()).find(|map| (map.address.0..map.address.1).contains(&address))
+}
+
 /// The lowest mapping of the file that is mapped at `address`. Mappings are compared only with each other: on
 /// overlayfs and btrfs their device and inode numbers are not those that `stat` gives.
 fn first_mapping(maps: &[MemoryMap], address: u64) -> Option<&MemoryMap> {
-    let holds = |map: &&MemoryMap| (map.address.0..map.address.1).contains(&address);
-    let at = maps.iter().find(holds)?;
+    let at = mapping_at(maps, address)?;
     (maps.iter())
         .find(|map| (map.dev, map.inode, &map.pathname) == (at.dev, at.inode, &at.pathname))
 }

@@ -93,6 +93,10 @@ impl GoProbes {
         Ok(probes)
     }
 
+    pub fn program(&self) -> &GoProgram {
+        &self.program
+    }
+
     pub fn are_for(&self, pid: NonZeroU32, program: &GoProgram) -> bool {
         self.pid == pid && self.program.identity == program.identity
     }

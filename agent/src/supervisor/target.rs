@@ -251,6 +251,7 @@ impl Target {
                         GoProbes::attach(kernel, program, pid, shared.go_every_span)?
                     }
                 };
+                probes.program().check_probes_reach(pid_of(facts))?;
                 probes.serve(kernel, facts.id)?;
                 probes.shortfalls().iter().for_each(|shortfall| {
                     shared.warn(facts, &format!("is traced, but {shortfall}"))

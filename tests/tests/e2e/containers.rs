@@ -1,6 +1,10 @@
 //! Targets and agents in namespaces of their own, and programs that cannot be reached by name.
 
-use std::{fs, os::unix::fs::symlink, path::PathBuf};
+use std::{
+    fs,
+    os::unix::fs::{PermissionsExt, symlink},
+    path::PathBuf,
+};
 
 use kernspan_tests::{Agent, Image, Outcome, Process, Program, Runtime, Traced, forked_pid};
 
@@ -68,6 +72,15 @@ fn a_containers_program_is_traced_after_it_was_deleted_or_replaced() {
         }
         assert_traced(app, runtime);
     }
+}
+
+#[test]
+fn a_go_program_that_was_copied_up_while_it_ran_is_refused_with_that_reason() {
+    let image = Image::of(GO);
+    let app = Process::start(image.container());
+    let file = root_of(&app).join(&image.runtime_file);
+    fs::set_permissions(file, fs::Permissions::from_mode(0o700)).unwrap();
+    Agent::attach(&app, &[]).wait_for_message("changed on overlayfs");
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! `kernspan ps` says what `run` would find.
 
+use std::io::Write;
+
 use kernspan_tests::{Cgroup, Process, Program, Runtime, Traced};
 use serde_json::{Value, json};
 
@@ -203,6 +205,34 @@ fn the_table_lines_up_and_keeps_a_services_name_harmless() {
     let narrow = table.replace("注文", "....");
     let last_columns: Vec<_> = narrow.lines().map(|line| line.rfind(' ')).collect();
     assert_eq!(last_columns, [last_columns[0]; 3], "{table}");
+}
+
+#[test]
+fn filters_and_the_file_apply_as_they_do_to_run() {
+    let apps = ["orders", "cart"].map(|name| Process::start(GO.app().env("APP_SERVICE", name)));
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    let (orders, cart) = (apps[0].pid(), apps[1].pid());
+    writeln!(
+        file,
+        "pid = [{orders}, {cart}]\nexclude = 'service=cart'\nring-mib = 4"
+    )
+    .unwrap();
+    let with_file =
+        |options: &[&str]| ps(&["--config", file.path().to_str().unwrap()]).args(options);
+    let reasons = |program| {
+        let rows = rows(program);
+        assert_eq!(rows.len(), 2);
+        [orders, cart]
+            .map(|pid| rows.iter().find(|row| row["pid"] == pid).unwrap()["reason"].clone())
+    };
+    let by = |rule| json!(format!("it is excluded by {rule}"));
+    assert_eq!(reasons(with_file(&[])), [Value::Null, by("service=cart")]);
+    assert_eq!(
+        reasons(with_file(&["--exclude", "exe=scen*"])),
+        ["exe=scen*"; 2].map(by)
+    );
+    let renamed = with_file(&[]).env("KERNSPAN_SERVICE_NAME", "cart");
+    assert_eq!(reasons(renamed), ["service=cart"; 2].map(by));
 }
 
 #[test]
