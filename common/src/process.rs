@@ -30,6 +30,12 @@ impl ProcessId {
         Self(self.0.wrapping_add(1))
     }
 
+    /// The same for all programs of one process.
+    #[inline(always)]
+    pub fn serial(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+
     #[inline(always)]
     pub fn bits(self) -> u64 {
         self.0
@@ -135,6 +141,9 @@ pub struct Borrowed {
     /// Its span id is 0 if there is none, or once it has been seen to end.
     pub parent: Parent,
     pub batch: u64,
+    /// The serial and the global pid of the first in its line to read from a pipe or socket; else zeros.
+    pub listener: u32,
+    pub listener_pid: u32,
     pub proviso: Proviso,
     /// 1 if a subprocess forked it, so that it is no copy of the lender even before an exec.
     pub second_hand: u8,

@@ -52,15 +52,16 @@ pub struct CallKey {
     /// An [`Attribution`](crate::context::Attribution).
     pub attribution: u8,
     pub proviso: Proviso,
-    /// Tells the heirs of a span apart, or the stretches of a loan.
+    /// Tells apart the heirs of a span, the stretches of a loan, or the subprocesses that are to exit.
     pub batch: u64,
     pub subprocess: Subprocess,
     pub subject: Subject,
 }
 
-/// What a call waits for before it may be sent. Each is settled by a [`Verdict`] with the same parent and batch.
+/// What a call waits for before it may be sent. Each is settled by a [`Verdict`] with the same parent and batch,
+/// which may pass the call on to a lower one.
 #[repr(transparent)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct Proviso(u8);
 
 impl Proviso {
@@ -71,6 +72,8 @@ impl Proviso {
     pub const HEIR: Self = Self(2);
     /// That the process which started this subprocess still has the span open after the call.
     pub const LOAN: Self = Self(3);
+    /// That the subprocess, or its ancestor, which has been reading from a pipe or socket, exits within the span.
+    pub const EXIT: Self = Self(4);
 }
 
 /// The process that made a call for another's span, by the pids of [`Resource`]; else zeros.
@@ -157,8 +160,11 @@ pub struct Verdict {
     /// 1 if the calls were the span's, 0 if they must be dropped.
     pub confirmed: u8,
     pub proviso: Proviso,
-    pub _padding: u16,
+    /// What confirmed calls wait for next.
+    pub next_proviso: Proviso,
+    pub _padding: u8,
     pub batch: u64,
+    pub next_batch: u64,
     pub process: ProcessId,
     pub trace_id: [u64; 2],
     pub span_id: u64,
@@ -175,11 +181,22 @@ impl Verdict {
             kind: Kind::VERDICT,
             confirmed: confirmed.into(),
             proviso,
+            next_proviso: Proviso::NONE,
             _padding: 0,
             batch,
+            next_batch: 0,
             process,
             trace_id: parent.trace_id,
             span_id: parent.span_id,
+        }
+    }
+
+    #[inline(always)]
+    pub fn then(self, (next_proviso, next_batch): (Proviso, u64)) -> Self {
+        Self {
+            next_proviso,
+            next_batch,
+            ..self
         }
     }
 }

@@ -31,7 +31,8 @@ use crate::{
 #[map]
 static CONNECTIONS: LruHashMap<u64, Connection> = LruHashMap::with_max_entries(16_384, 0);
 
-/// By process and task. A thread has no context until its first variable has been set, and goes by its id for that.
+/// By process and task. A thread has no context until its first variable has been set, and goes by its id for that,
+/// unless it runs an event loop: each of its greenlets starts with none.
 #[map]
 static HANDLED: LruHashMap<u64, Handled> = LruHashMap::with_max_entries(8192, 0);
 
@@ -88,7 +89,7 @@ fn find_parent(context: &BtfTracePointContext) -> Result<(), Miss> {
         connection.receive_reply(&User, &caller, on_loop)
     };
 
-    let for_owner = matches!(whose, Whose::Owner | Whose::EndedOwner);
+    let for_owner = matches!(whose, Whose::Owner | Whose::OwnerOfRest);
     if on_loop {
         // asyncio reads in the context of the callback to come. uvloop enters that context only after the read.
         let callback = if span == 0 { connection.opener } else { span };
@@ -99,7 +100,6 @@ fn find_parent(context: &BtfTracePointContext) -> Result<(), Miss> {
     if for_owner {
         thread.call.key.parent = connection.owner;
         thread.call.key.attribution = Attribution::Socket as u8;
-        thread.owner_ended = (whose == Whose::EndedOwner).into();
         // Another thread may have taken the connection, and changed its owner, under the copy.
         if !connection.is_owned_on(tid) {
             return Err(Miss::NoSpan);
@@ -117,6 +117,7 @@ fn find_parent(context: &BtfTracePointContext) -> Result<(), Miss> {
     }
     if for_owner || shape.role == Role::SEND {
         thread.connection = stream.key;
+        thread.moves_rest = (whose == Whose::OwnerOfRest).into();
     }
     Ok(())
 }
@@ -159,15 +160,26 @@ fn send(
         return connection.send_request(caller);
     }
 
+    let probed = process.facts.habits.python.sets != 0;
+    let noted = |task| {
+        probed
+            .then(|| lru_entry(&HANDLED, task_key(process.facts.id, task)))
+            .flatten()
+    };
+    let own = noted(caller.worker.task);
     if caller.worker.span != 0 {
+        // The response is written inside its span, so a later task at this address has nothing to go by.
+        if let Some(own) = own {
+            own.when = 0;
+        }
         return connection.send_response(caller, None);
     }
-    let answer = |task| {
-        let handled = lru_entry(&HANDLED, task_key(process.facts.id, task))?;
-        connection.is_answered_by(handled).then_some(handled)
-    };
-    let handled =
-        answer(caller.worker.task).or_else(|| answer(0).filter(|first| !first.is_open(&User)));
+    let answers = |handled: &&mut Handled| connection.is_answered_by(caller, handled);
+    let handled = own.filter(answers).or_else(|| {
+        noted(0)
+            .filter(answers)
+            .filter(|first| !first.is_open(&User))
+    });
     if connection.starts_late_response(caller) {
         let habits = &mut process.facts.habits.python;
         if handled.is_some() {
@@ -199,6 +211,9 @@ pub fn note_server(process: &mut Process) {
 #[inline(always)]
 pub fn next_handled(process: ProcessId, task: u64) -> Option<&'static mut Handled> {
     static BLANK: Handled = bytemuck::zeroed();
+    if task == 0 && entry(&THREADS, &current_ids().1).is_some_and(|thread| thread.runs_loop != 0) {
+        return None;
+    }
     if lru_entry(&HANDLED, task_key(process, 0))
         .is_some_and(|first| first.when != 0 && first.is_open(&User))
     {
@@ -218,15 +233,14 @@ pub fn finish(thread: &Thread) -> bool {
     };
     let moved = thread.call.value;
     if thread.shape.role == Role::SEND {
-        connection.sent(length(thread).is_none_or(|length| moved >= length));
-        return true;
+        return connection.sent(length(thread).unwrap_or(0), moved, thread.moves_rest != 0);
     }
     let bytes = first_buffer(thread).ok().filter(|_| moved != 0);
     let bytes = bytes.map(|bytes| Bytes {
         length: bytes.length.min(moved),
         ..bytes
     });
-    connection.received(bytes, thread.owner_ended != 0)
+    connection.received(bytes, thread.moves_rest != 0)
 }
 
 #[inline(always)]

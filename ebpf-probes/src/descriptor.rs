@@ -54,6 +54,12 @@ impl File {
         Kernel.word(self.address, offset!(file_epoll)) != Ok(0)
     }
 
+    /// Whether it is a pipe, a socket or the like.
+    #[inline(always)]
+    pub fn is_channel(&self) -> bool {
+        self.path.is_nameless() == Ok(true)
+    }
+
     /// Fails for anything but a stream socket.
     #[inline(always)]
     pub fn stream(&self, process: ProcessId) -> Result<Stream, Miss> {

@@ -145,6 +145,7 @@ fn sched_process_exit(_context: BtfTracePointContext) {
     if let Some(process) = entry(&PROCESSES, &global_pid)
         && !Task::current().process_lives()
     {
+        subprocess::give_back(process, true);
         remove(process.facts);
     }
 }

@@ -3,6 +3,9 @@
 //! The end of a Go span is seen by a probe. For any other there is a loan, which the lender's own calls find still
 //! open, or ended: a program cannot read another process's memory. Each time that it is found open, the calls that
 //! the borrowers have finished so far are confirmed.
+//!
+//! A borrower that reads from a pipe or socket may be a helper that any request gives work to. From then on, its
+//! calls and its descendants' count only if it exits within the span.
 
 use core::ffi::c_void;
 
@@ -22,6 +25,7 @@ use kernspan_common::{
 
 use crate::{
     bpf::{self, User},
+    go,
     maps::{PROCESSES, READERS, count, entry, for_each},
     ring, syscall,
     task::current_ids,
@@ -60,21 +64,20 @@ pub fn lend(forker: &mut Process, child: &mut Process) {
         return;
     };
     let call = &thread.call.key;
-    let mut proviso = call.proviso;
-    if call.attribution == Attribution::Context as u8 {
-        if !make_loan(forker, thread) {
-            return count(Counter::OwnerTableFull, 1);
+    let borrowed = &mut child.borrowed;
+    if call.subprocess.pid != 0 {
+        *borrowed = forker.borrowed;
+        borrowed.second_hand = 1;
+    } else {
+        (borrowed.proviso, borrowed.batch) = (call.proviso, call.batch);
+        if call.attribution == Attribution::Context as u8 {
+            if !make_loan(forker, thread) {
+                return count(Counter::OwnerTableFull, 1);
+            }
+            borrowed.proviso = Proviso::LOAN;
         }
-        proviso = Proviso::LOAN;
+        (borrowed.lender, borrowed.parent) = (call.process, call.parent);
     }
-    child.borrowed = Borrowed {
-        lender: call.process,
-        parent: call.parent,
-        batch: call.batch,
-        proviso,
-        second_hand: (call.subprocess.pid != 0).into(),
-        _padding: [0; 6],
-    };
     child.facts.borrows_span = 1;
 }
 
@@ -119,18 +122,31 @@ fn subprocess_enter(context: BtfTracePointContext) {
 
 #[inline(always)]
 fn find_parent(context: &BtfTracePointContext) -> Result<(), Miss> {
-    let Process {
-        facts, borrowed, ..
-    } = entry(&PROCESSES, &current_ids().0).ok_or(Miss::NoSpan)?;
+    let process = entry(&PROCESSES, &current_ids().0).ok_or(Miss::NoSpan)?;
+    let (facts, borrowed, role) = (
+        &process.facts,
+        &mut process.borrowed,
+        syscall::entering(context).role,
+    );
     // Until its exec it is a copy of the lender, and may be a worker for any request.
-    if facts.forked != 0
-        && borrowed.second_hand == 0
-        && syscall::entering(context).role != Role::EXEC
-    {
+    if facts.forked != 0 && borrowed.second_hand == 0 && role != Role::EXEC {
         return Err(Miss::NoSpan);
     }
+    if !lasts(borrowed) {
+        give_back(process, false);
+        return Err(Miss::NoSpan);
+    }
+    if borrowed.listener == 0
+        && role == Role::RECEIVE
+        && syscall::endpoint(context).is_ok_and(|file| file.is_channel())
+    {
+        (borrowed.listener, borrowed.listener_pid) = (facts.id.serial(), facts.global_pid);
+    }
+    let terms = match borrowed.listener {
+        0 => (borrowed.proviso, borrowed.batch),
+        listener => (Proviso::EXIT, listener.into()),
+    };
     let thread = Thread::current_or_new()?;
-    let terms = (borrowed.proviso, borrowed.batch);
     thread.set_parent(
         (borrowed.lender, &borrowed.parent),
         Attribution::Inherited,
@@ -140,21 +156,63 @@ fn find_parent(context: &BtfTracePointContext) -> Result<(), Miss> {
         pid: facts.pid,
         vpid: facts.vpid,
     };
-    if !thread.parent_is_open() {
-        borrowed.parent.span_id = 0;
-        return Err(Miss::NoSpan);
-    }
     Ok(())
+}
+
+/// Whether the span is open, as far as is known, and its listener has yet to be judged.
+#[inline(always)]
+fn lasts(borrowed: &Borrowed) -> bool {
+    let open = match borrowed.proviso {
+        Proviso::LOAN => entry(&LOANS, &Key(borrowed.lender, borrowed.parent.span_id)).is_some(),
+        proviso => go::is_open(
+            (borrowed.lender, &borrowed.parent),
+            (proviso, borrowed.batch),
+        ),
+    };
+    open && (borrowed.listener == 0
+        || entry(&PROCESSES, &borrowed.listener_pid)
+            .is_some_and(|listener| listener.facts.id.serial() == borrowed.listener))
+}
+
+/// The same for the current process, at the end of a call.
+#[inline(always)]
+pub fn listener_may_go_on() -> bool {
+    entry(&PROCESSES, &current_ids().0).is_some_and(|process| lasts(&process.borrowed))
+}
+
+/// The process has exited, or has found its span ended.
+#[inline(always)]
+pub fn give_back(process: &mut Process, exited: bool) {
+    let borrowed = &mut process.borrowed;
+    if borrowed.parent.span_id != 0 && borrowed.listener == process.facts.id.serial() {
+        let span = (borrowed.lender, &borrowed.parent);
+        let batch = if borrowed.proviso == Proviso::LOAN {
+            join_batch(span)
+        } else {
+            Some(borrowed.batch)
+        };
+        let verdict = Verdict::on(
+            span,
+            (Proviso::EXIT, borrowed.listener.into()),
+            exited && lasts(borrowed),
+        );
+        ring::push_verdict(&verdict.then((borrowed.proviso, batch.unwrap_or(0))));
+    }
+    borrowed.parent.span_id = 0;
 }
 
 /// Puts a borrower's call in the present batch, and says whether the loan lasts.
 #[inline(always)]
 pub fn date_call(call: &mut CallKey) -> bool {
-    let Some(loan) = entry(&LOANS, &Key(call.process, call.parent.span_id)) else {
-        return false;
-    };
-    call.batch = bpf::fetch_add(&mut loan.progress, 1) / BATCH;
-    true
+    join_batch((call.process, &call.parent))
+        .map(|batch| call.batch = batch)
+        .is_some()
+}
+
+#[inline(always)]
+fn join_batch((lender, span): (ProcessId, &Parent)) -> Option<u64> {
+    let loan = entry(&LOANS, &Key(lender, span.span_id))?;
+    Some(bpf::fetch_add(&mut loan.progress, 1) / BATCH)
 }
 
 /// The lender has finished a call under this parent, which is open.

@@ -56,7 +56,7 @@ fn sys_enter(context: BtfTracePointContext) {
     } else if shape_of(context.arg(1)).role == Role::EPOLL_WAIT
         && let Some(thread) = entry(&THREADS, &tid)
     {
-        thread.callback_span = 0;
+        (thread.callback_span, thread.runs_loop) = (0, 1);
     }
     if process.program.loans != 0 {
         subprocess::review_loans(process);

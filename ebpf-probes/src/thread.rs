@@ -36,10 +36,12 @@ pub struct Thread {
     in_call: u32,
     /// 1 if its process had lent a span to a subprocess when the call began.
     pub has_loans: u8,
-    /// 1 if the call reads for a connection's owner that has ended.
-    pub owner_ended: u8,
+    /// 1 if the call is a connection's owner's only if it moves the rest of a reply, or of a write.
+    pub moves_rest: u8,
     /// 1 if any bytes that the call reads may be the next request's.
-    pub reads_ahead: u16,
+    pub reads_ahead: u8,
+    /// 1 once it has run an event loop.
+    pub runs_loop: u8,
     pub shape: Shape,
     /// The key of the connection that waits for the call's outcome; else 0.
     pub connection: u64,
@@ -126,7 +128,8 @@ impl Thread {
         match key.proviso {
             Proviso::NONE => self.witness.holds(&User),
             Proviso::LOAN => subprocess::date_call(key),
-            _ => go::is_open(key),
+            Proviso::EXIT => subprocess::listener_may_go_on(),
+            proviso => go::is_open((key.process, &key.parent), (proviso, key.batch)),
         }
     }
 

@@ -39,7 +39,7 @@ const HEIR_LIVED_ON: Reason = reason(
 const LOAN_ENDED: Reason = reason(
     Class::Withheld,
     "subprocess_outlived_span",
-    "a subprocess's calls were left out, as its span was not seen to be open after them",
+    "a subprocess's calls were left out, as they came after its span, or it reads input and lived on after the span",
 );
 const NOT_ENDED: Reason = reason(
     Class::Withheld,
@@ -68,10 +68,10 @@ pub struct ParentKey {
 
 impl ParentKey {
     /// Where its calls go once they are confirmed, to be folded with those of other heirs and batches.
-    fn without_proviso(self) -> Self {
+    fn then(self, (proviso, batch): Terms) -> Self {
         Self {
-            proviso: Proviso::NONE,
-            batch: 0,
+            proviso,
+            batch,
             ..self
         }
     }
@@ -80,12 +80,14 @@ impl ParentKey {
     fn refusal(self) -> Reason {
         match self.proviso {
             Proviso::HEIR => HEIR_LIVED_ON,
-            Proviso::LOAN => LOAN_ENDED,
+            Proviso::LOAN | Proviso::EXIT => LOAN_ENDED,
             _ => NOT_CONFIRMED,
         }
     }
 }
 
+/// A proviso and its batch.
+type Terms = (Proviso, u64);
 type Released = Vec<(ParentKey, Calls)>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -93,7 +95,7 @@ enum State {
     /// The calls are certain, but more may come.
     Certain,
     AwaitingVerdict,
-    Confirmed,
+    Confirmed(Terms),
     Void,
 }
 
@@ -134,27 +136,29 @@ impl Hold {
             return released.push((parent, calls));
         }
         let waiting = self.touch(parent);
-        if waiting.state == State::Confirmed && (single || parent.proviso != Proviso::SPAN_END) {
-            return self.add(parent.without_proviso(), calls, released);
+        if let State::Confirmed(next) = waiting.state
+            && (single || parent.proviso != Proviso::SPAN_END)
+        {
+            return self.add(parent.then(next), calls, released);
         }
         self.bytes += waiting.held.add(calls, single);
         self.relieve(released);
     }
 
-    /// The verdict is kept for a while, as the kernel may still have folds that it settles.
-    pub fn judge(&mut self, parent: ParentKey, confirmed: bool, released: &mut Released) {
+    /// `next` is what the calls wait for now, if they are confirmed. The verdict is kept for a while, as the kernel may
+    /// still have folds that it settles.
+    pub fn judge(&mut self, parent: ParentKey, next: Option<Terms>, released: &mut Released) {
+        let next = next.filter(|next| next.0 < parent.proviso);
         let folds_in_place = parent.proviso == Proviso::SPAN_END && self.detail != Detail::Calls;
         let waiting = self.touch(parent);
-        waiting.state = if confirmed {
-            State::Confirmed
-        } else {
-            State::Void
-        };
-        if confirmed && !folds_in_place {
+        waiting.state = next.map_or(State::Void, State::Confirmed);
+        if let Some(next) = next
+            && !folds_in_place
+        {
             let (bytes, all) = (waiting.held.bytes(), waiting.held.take());
             self.bytes -= bytes;
             for calls in all {
-                self.add(parent.without_proviso(), calls, released);
+                self.add(parent.then(next), calls, released);
             }
         }
         self.relieve(released);
@@ -187,7 +191,7 @@ impl Hold {
                     || now - waiting.first_sweep >= WINDOW_SWEEPS
             }
             State::AwaitingVerdict => false,
-            State::Confirmed | State::Void => now - waiting.last_sweep >= SETTLING_SWEEPS,
+            State::Confirmed(_) | State::Void => now - waiting.last_sweep >= SETTLING_SWEEPS,
         });
     }
 
@@ -271,7 +275,7 @@ impl Waiting {
     ) -> usize {
         let (freed, all) = (self.held.bytes(), self.held.take());
         let dropped = match self.state {
-            State::Certain | State::Confirmed => None,
+            State::Certain | State::Confirmed(_) => None,
             State::AwaitingVerdict => Some(unsettled),
             State::Void => Some(parent.refusal()),
         };

@@ -146,8 +146,9 @@ impl Join {
                     proviso: verdict.proviso,
                     batch: verdict.batch,
                 };
-                self.hold
-                    .judge(parent, verdict.confirmed != 0, &mut self.released);
+                let next =
+                    (verdict.confirmed != 0).then_some((verdict.next_proviso, verdict.next_batch));
+                self.hold.judge(parent, next, &mut self.released);
             }
             Some(Record::Swept) => {
                 self.hold.sweep(&mut self.released);

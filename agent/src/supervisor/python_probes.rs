@@ -10,7 +10,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use bytemuck::Zeroable;
 use kernspan_common::process::PythonHabits;
 
 use crate::{
@@ -24,7 +25,6 @@ const SETS_PER_RESPONSE: u32 = 64;
 const FIRST_PAUSE: Duration = Duration::from_secs(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 
-#[derive(Default)]
 pub struct PythonProbes {
     variable_set: VariableSet,
     queued_writes: Vec<Uprobe>,
@@ -40,18 +40,21 @@ struct VariableSet {
     pause: Duration,
 }
 
-impl Default for VariableSet {
-    fn default() -> Self {
+impl PythonProbes {
+    /// A process that was there before the agent may be a server already; any other has yet to show that it is.
+    pub fn new(may_be_server: bool) -> Self {
         Self {
-            attached: None,
-            judged: None,
-            paused_until: Instant::now(),
-            pause: FIRST_PAUSE,
+            variable_set: VariableSet {
+                attached: None,
+                judged: (!may_be_server).then(PythonHabits::zeroed),
+                paused_until: Instant::now(),
+                pause: FIRST_PAUSE,
+            },
+            queued_writes: Vec::new(),
+            searched: None,
         }
     }
-}
 
-impl PythonProbes {
     pub fn adjust(
         &mut self,
         kernel: &Kernel,
@@ -93,10 +96,15 @@ impl VariableSet {
                     return Ok(());
                 }
                 self.judged = Some(habits);
-                if habits.explained.wrapping_sub(judged.explained) < sets / SETS_PER_RESPONSE {
+                let explained = habits.explained.wrapping_sub(judged.explained);
+                if explained < sets / SETS_PER_RESPONSE {
                     (self.attached, self.paused_until) = (None, now + self.pause);
                     self.pause = (self.pause * 2).min(LONGEST_PAUSE);
                     log::debug!("pid {pid} writes few responses outside spans; its probe is off");
+                    ensure!(
+                        explained == 0,
+                        "responses written after their span are not followed for a while, as it sets over {SETS_PER_RESPONSE} context variables for each"
+                    );
                 }
             }
             Some(judged) if habits.unexplained == judged.unexplained || now < self.paused_until => {

@@ -71,6 +71,7 @@ pub struct Target {
     facts: Facts,
     state: State,
     first_seen: Instant,
+    at_start: bool,
     /// When to say that it shows no SDK, until that time has come.
     warn_at: Option<Instant>,
     in_line: bool,
@@ -88,6 +89,7 @@ impl Target {
             facts,
             state: State::Unread { retry: FIRST_RETRY },
             first_seen: now,
+            at_start,
             warn_at: Some(if at_start { now } else { now + SDK_GRACE }),
             in_line: false,
         }
@@ -265,7 +267,7 @@ impl Target {
                     ..Reader::zeroed()
                 };
                 kernel.set_reader(facts.id, reader)?;
-                State::Python(interpreter, PythonProbes::default())
+                State::Python(interpreter, PythonProbes::new(self.at_start))
             }
         };
         log::debug!("tracing pid {pid}");

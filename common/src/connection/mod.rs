@@ -59,8 +59,8 @@ pub enum Whose {
     Caller,
     /// [`Connection::owner`].
     Owner,
-    /// The owner, which has ended, provided that the call reads more of the reply.
-    EndedOwner,
+    /// The owner, provided that the call moves only the rest of its reply, or of its write.
+    OwnerOfRest,
     Nobody,
     /// It may be for any of several requests.
     Shared,
@@ -78,24 +78,27 @@ pub struct Connection {
     writer: Worker,
     /// On a server's side, when the first bytes of the request were read.
     request_read: u64,
+    /// The bytes that the owner's last write left over.
+    backlog: u64,
     thread: u32,
     state: u32,
 }
 
 /// Nothing has been read since the last write.
 const UNANSWERED: u32 = 1;
-/// The last write did not take all of its bytes.
-const BACKLOG: u32 = 1 << 1;
 /// The task that ran the server span writes the response.
-const LATE_RESPONSE: u32 = 1 << 2;
+const LATE_RESPONSE: u32 = 1 << 1;
 /// The reply is an HTTP/1 response, which may go on after the client's span has ended.
-const HTTP_REPLY: u32 = 1 << 3;
+const HTTP_REPLY: u32 = 1 << 2;
 /// The loop has bytes to write, and their writer has been noted.
-const QUEUED: u32 = 1 << 7;
+const QUEUED: u32 = 1 << 3;
+/// Every write so far was of a TLS handshake, whose last gets no answer.
+const HANDSHAKE: u32 = 1 << 4;
 /// These last as long as the socket does.
-const WRITTEN: u32 = 1 << 4;
-const PIPELINED: u32 = 1 << 5;
-const MULTIPLEXED: u32 = 1 << 6;
+const WRITTEN: u32 = 1 << 5;
+const PIPELINED: u32 = 1 << 6;
+const OFFERED_HTTP2: u32 = 1 << 7;
+const MULTIPLEXED: u32 = 1 << 8;
 
 impl Connection {
     #[inline(always)]
@@ -103,14 +106,23 @@ impl Connection {
         self.opener = caller.sampled.map_or(0, |(parent, _)| parent.span_id);
     }
 
-    /// Must come before each write; it asks for the bytes of the first only.
+    /// Must come before each write; it asks for the bytes of the first few only.
     #[inline(always)]
     pub fn recognise<'a, M: Memory + 'a>(&mut self, bytes: impl FnOnce() -> Option<Bytes<'a, M>>) {
-        if !self.has(WRITTEN) {
-            self.state |= WRITTEN;
-            if bytes().is_some_and(|bytes| bytes.start_multiplexing()) {
-                self.state |= MULTIPLEXED;
-            }
+        let first = !self.has(WRITTEN);
+        if !first && !self.has(HANDSHAKE) {
+            return;
+        }
+        let after_handshake = if first { 0 } else { UNANSWERED };
+        self.state = (self.state | WRITTEN) & !(HANDSHAKE | after_handshake);
+        let Some(bytes) = bytes() else {
+            return;
+        };
+        if bytes.start_tls_handshake() {
+            self.state |=
+                HANDSHAKE | (u32::from(first && bytes.offer_http2() == Ok(true)) * OFFERED_HTTP2);
+        } else if first && bytes.start_http2() {
+            self.state |= MULTIPLEXED;
         }
     }
 
@@ -118,14 +130,21 @@ impl Connection {
     #[inline(always)]
     pub fn send_request(&mut self, caller: &Caller) -> Whose {
         if self.continues_write(caller) {
-            return Whose::Owner;
+            return Whose::OwnerOfRest;
         }
-        if self.has(UNANSWERED) && self.writer.span != caller.worker.span {
+        // A span that has ended leaves its address to the next.
+        let span_id = caller.sampled.map_or(0, |(parent, _)| parent.span_id);
+        let same_span = self.writer.span == caller.worker.span && self.owner.span_id == span_id;
+        if self.has(UNANSWERED) && !same_span {
             // Only a sampled write's outcome is seen, so this may be the rest of an unsampled one.
             if caller.worker.span == 0 && self.owner.span_id == 0 {
                 return Whose::Nobody;
             }
-            self.state |= PIPELINED;
+            self.state |= if self.has(OFFERED_HTTP2) {
+                MULTIPLEXED
+            } else {
+                PIPELINED
+            };
         }
         self.written_by(caller)
     }
@@ -133,7 +152,7 @@ impl Connection {
     /// A read on such a socket. `on_loop` says that an event loop watches it.
     #[inline(always)]
     pub fn receive_reply(&mut self, memory: &impl Memory, caller: &Caller, on_loop: bool) -> Whose {
-        if self.has(MULTIPLEXED) || (on_loop && self.has(PIPELINED)) {
+        if self.has(MULTIPLEXED) || (on_loop && self.has(PIPELINED | OFFERED_HTTP2)) {
             return Whose::Shared;
         }
         self.state &= !UNANSWERED;
@@ -144,7 +163,7 @@ impl Connection {
         } else if self.witness.holds(memory) {
             Whose::Owner
         } else if self.has(HTTP_REPLY) {
-            Whose::EndedOwner
+            Whose::OwnerOfRest
         } else {
             self.disown()
         }
@@ -194,29 +213,46 @@ impl Connection {
         caller.worker.span == 0 && !self.has(UNANSWERED | MULTIPLEXED) && self.request_read != 0
     }
 
-    /// Whether the span was made current for the request that was read last.
+    /// Whether a write with no span answers the request that the caller has handled. A task's address passes to later
+    /// tasks, so the request must be unanswered, or have come with one that this task has answered.
     #[inline(always)]
-    pub fn is_answered_by(&self, handled: &Handled) -> bool {
-        self.request_read != 0 && handled.when > self.request_read
+    pub fn is_answered_by(&self, caller: &Caller, handled: &Handled) -> bool {
+        (self.starts_late_response(caller) || self.is_late_writer(caller))
+            && handled.when > self.request_read
     }
 
     /// A write on such a socket. `handled` is for a caller with no span, and has passed [`Self::is_answered_by`].
     #[inline(always)]
     pub fn send_response(&mut self, caller: &Caller, handled: Option<&Handled>) -> Whose {
-        let same_task = self.has(LATE_RESPONSE) && self.writer == caller.worker;
-        if handled.is_none()
-            && (self.continues_write(caller) || (same_task && self.is_owned_on(caller.thread)))
-        {
-            return Whose::Owner;
-        }
-        match (self.written_by(caller), handled) {
-            (Whose::Caller, Some(handled)) if handled.parent.span_id != 0 => {
-                self.owner = handled.parent;
-                self.state |= LATE_RESPONSE;
+        if handled.is_none() && self.is_late_writer(caller) {
+            return if self.is_owned_on(caller.thread) {
                 Whose::Owner
-            }
-            (whose, _) => whose,
+            } else {
+                Whose::Nobody
+            };
         }
+        if handled.is_none() && self.continues_write(caller) {
+            return Whose::OwnerOfRest;
+        }
+        let (Whose::Caller, Some(handled)) = (self.written_by(caller), handled) else {
+            return if self.has(MULTIPLEXED) {
+                Whose::Shared
+            } else {
+                Whose::Caller
+            };
+        };
+        self.owner = handled.parent;
+        self.state |= LATE_RESPONSE;
+        if self.owner.span_id == 0 {
+            Whose::Nobody
+        } else {
+            Whose::Owner
+        }
+    }
+
+    #[inline(always)]
+    fn is_late_writer(&self, caller: &Caller) -> bool {
+        self.has(LATE_RESPONSE) && self.writer == caller.worker
     }
 
     /// The loop has been given bytes to write later; `send` applies the rules as if it wrote them now.
@@ -253,16 +289,19 @@ impl Connection {
         })
     }
 
-    /// Takes the outcome of a write that had a parent.
+    /// Takes the outcome of a write that had a parent, and says whether the write is that parent's. While bytes are
+    /// left over, the loop adds later writers' to them with no call.
     #[inline(always)]
-    pub fn sent(&mut self, all: bool) {
-        self.state = (self.state & !BACKLOG) | (u32::from(!all) * BACKLOG);
+    pub fn sent(&mut self, offered: u64, moved: u64, is_rest: bool) -> bool {
+        let own = if is_rest { self.backlog } else { offered };
+        self.backlog = own.saturating_sub(moved);
+        !is_rest || moved <= own
     }
 
     /// An event loop writes what a socket did not take at once, in no span or in one that has ended.
     #[inline(always)]
     fn continues_write(&self, caller: &Caller) -> bool {
-        caller.worker.span == 0 && self.has(BACKLOG) && self.is_owned_on(caller.thread)
+        caller.worker.span == 0 && self.backlog != 0 && self.is_owned_on(caller.thread)
     }
 
     #[inline(always)]
@@ -287,8 +326,8 @@ impl Connection {
 
     #[inline(always)]
     fn disown(&mut self) -> Whose {
-        self.owner.span_id = 0;
-        self.state &= !(BACKLOG | LATE_RESPONSE | HTTP_REPLY);
+        (self.owner.span_id, self.backlog) = (0, 0);
+        self.state &= !(LATE_RESPONSE | HTTP_REPLY);
         Whose::Nobody
     }
 

@@ -11,6 +11,7 @@ const FRAME_HEADER: u64 = 9;
 const HEADERS_FRAME: u8 = 1;
 const SETTINGS_FRAME: u8 = 4;
 /// RFC 8446, sections 4.1.2 and 5.1, and RFC 7301.
+const TLS_CHANGE_CIPHER: u8 = 20;
 const TLS_HANDSHAKE: u8 = 22;
 const CLIENT_HELLO: u8 = 1;
 const SESSION_ID: u32 = 43;
@@ -35,12 +36,18 @@ impl<M: Memory> Bytes<'_, M> {
         )
     }
 
-    /// Whether they are HTTP/2, or a TLS client's offer of it.
     #[inline(always)]
-    pub(super) fn start_multiplexing(&self) -> bool {
+    pub(super) fn start_http2(&self) -> bool {
         self.memory.prefix(self.address, self.length) == Ok(HTTP2_PREFACE)
             || self.start_http2_frame() == Ok(true)
-            || self.offer_http2() == Ok(true)
+    }
+
+    #[inline(always)]
+    pub(super) fn start_tls_handshake(&self) -> bool {
+        matches!(
+            self.at::<[u8; 2]>(0),
+            Ok([TLS_HANDSHAKE | TLS_CHANGE_CIPHER, 3])
+        )
     }
 
     /// A connection that was opened before tracing began shows a request's first frame, or a server's.
@@ -57,8 +64,9 @@ impl<M: Memory> Bytes<'_, M> {
         Ok(plausible && length + FRAME_HEADER <= self.length)
     }
 
+    /// Whether they are a TLS client's hello with HTTP/2 among its protocols. The server's choice is encrypted.
     #[inline(always)]
-    fn offer_http2(&self) -> Result<bool, Miss> {
+    pub(super) fn offer_http2(&self) -> Result<bool, Miss> {
         let [TLS_HANDSHAKE, _, _, _, _, CLIENT_HELLO] = self.at::<[u8; 6]>(0)? else {
             return Ok(false);
         };

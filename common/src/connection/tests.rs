@@ -65,7 +65,9 @@ fn with_bytes<T>(text: &[u8], work: impl FnOnce(Bytes<FakeMemory>) -> T) -> T {
 }
 
 fn is_multiplexed(text: &[u8]) -> bool {
-    with_bytes(text, |bytes| bytes.start_multiplexing())
+    with_bytes(text, |bytes| {
+        bytes.start_http2() || bytes.offer_http2() == Ok(true)
+    })
 }
 
 fn client_hello(protocols: &[u8]) -> Vec<u8> {
@@ -135,7 +137,7 @@ fn another_threads_loop_does_not_read_for_the_writer() {
 #[test]
 fn only_a_final_http_response_outlasts_its_span() {
     for (reply, after_the_end) in [
-        ("HTTP/1.1 200 OK", Whose::EndedOwner),
+        ("HTTP/1.1 200 OK", Whose::OwnerOfRest),
         ("HTTP/1.1 101 Switching Protocols", Whose::Nobody),
         ("+subscribed to all", Whose::Nobody),
     ] {
@@ -154,10 +156,10 @@ fn a_response_goes_to_the_span_handled_since_its_request_until_the_next_is_read(
     let (rig, mut connection) = (Rig::new(), Connection::zeroed());
     let server = rig.caller(0);
     connection.receive_request(&server, false, || 10);
-    assert!(!connection.is_answered_by(&rig.handled(3, 9)));
+    assert!(!connection.is_answered_by(&server, &rig.handled(3, 9)));
     connection.receive_request(&server, true, || 12);
     let handled = rig.handled(1, 11);
-    assert!(connection.is_answered_by(&handled));
+    assert!(connection.is_answered_by(&server, &handled));
 
     assert_eq!(
         connection.send_response(&server, Some(&handled)),
@@ -166,18 +168,74 @@ fn a_response_goes_to_the_span_handled_since_its_request_until_the_next_is_read(
     assert_eq!(connection.send_response(&server, None), Whose::Owner);
     assert_eq!(connection.owner.span_id, 1);
     connection.receive_request(&server, false, || 13);
-    assert!(!connection.is_answered_by(&handled));
+    assert!(!connection.is_answered_by(&server, &handled));
     assert_eq!(connection.send_response(&server, None), Whose::Caller);
 }
 
 #[test]
-fn a_write_in_no_span_is_the_last_writers_only_if_that_left_bytes_over() {
-    for (all, whose) in [(false, Whose::Owner), (true, Whose::Caller)] {
-        let (rig, mut connection) = (Rig::new(), Connection::zeroed());
-        connection.send_response(&rig.caller(1), None);
-        connection.sent(all);
-        assert_eq!(connection.send_response(&rig.caller(0), None), whose);
+fn writes_in_no_span_are_the_last_writers_only_as_far_as_the_bytes_that_it_left_over() {
+    let (rig, mut connection) = (Rig::new(), Connection::zeroed());
+    connection.send_response(&rig.caller(1), None);
+    assert!(connection.sent(100, 40, false));
+    for (moved, is_own) in [(50, true), (50, false)] {
+        assert_eq!(
+            connection.send_response(&rig.caller(0), None),
+            Whose::OwnerOfRest
+        );
+        assert_eq!(connection.sent(1000, moved, true), is_own);
     }
+    assert_eq!(
+        connection.send_response(&rig.caller(0), None),
+        Whose::Caller
+    );
+}
+
+#[test]
+fn a_task_at_the_address_of_a_handler_does_not_answer_an_answered_request() {
+    let (rig, mut connection) = (Rig::new(), Connection::zeroed());
+    connection.receive_request(&rig.caller(0), true, || 10);
+    connection.send_response(&rig.caller(0), None);
+    assert!(!connection.is_answered_by(&rig.caller(0), &rig.handled(1, 11)));
+}
+
+#[test]
+fn a_span_at_the_address_of_an_unanswered_one_is_another_writer() {
+    let (rig, mut connection) = (Rig::new(), Connection::zeroed());
+    connection.send_request(&rig.caller(1));
+    connection.send_request(&Caller {
+        worker: rig.caller(1).worker,
+        ..rig.caller(3)
+    });
+    assert_eq!(rig.loop_reads(&mut connection), Whose::Shared);
+}
+
+fn write(rig: &Rig, connection: &mut Connection, span: u64, text: &[u8]) -> Whose {
+    with_bytes(text, |bytes| connection.recognise(|| Some(bytes)));
+    connection.send_request(&rig.caller(span))
+}
+
+#[test]
+fn the_last_write_of_a_handshake_is_no_unanswered_request() {
+    let (rig, mut connection) = (Rig::new(), Connection::zeroed());
+    write(&rig, &mut connection, 1, &client_hello(b"\x08http/1.1"));
+    rig.loop_reads(&mut connection);
+    write(&rig, &mut connection, 1, b"\x14\x03\x03");
+    write(&rig, &mut connection, 3, b"\x17\x03\x03");
+    assert_eq!(rig.loop_reads(&mut connection), Whose::Owner);
+}
+
+#[test]
+fn an_offer_of_http2_silences_a_thread_only_once_requests_overlap() {
+    let (rig, mut connection) = (Rig::new(), Connection::zeroed());
+    write(&rig, &mut connection, 1, &client_hello(b"\x02h2"));
+    assert_eq!(rig.loop_reads(&mut connection), Whose::Shared);
+    assert_eq!(write(&rig, &mut connection, 1, b"\x17\x03"), Whose::Caller);
+    assert_eq!(
+        connection.receive_reply(&rig.memory, &rig.caller(1), false),
+        Whose::Caller
+    );
+    let writes = [3, 5].map(|span| write(&rig, &mut connection, span, b"\x17\x03"));
+    assert_eq!(writes, [Whose::Caller, Whose::Shared]);
 }
 
 #[test]
@@ -230,11 +288,14 @@ fn a_cut_or_corrupt_hello_is_read_no_further_than_it_goes() {
     let mut random = fastrand::Rng::with_seed(1);
     for length in 0..whole.len() - 4 {
         let mut hello = whole.clone();
-        assert!(!with_bytes(&hello, |bytes| Bytes {
-            length: length as u64,
-            ..bytes
-        }
-        .start_multiplexing()));
+        assert!(
+            with_bytes(&hello, |bytes| Bytes {
+                length: length as u64,
+                ..bytes
+            }
+            .offer_http2())
+                != Ok(true)
+        );
         hello[length] = random.u8(..);
         is_multiplexed(&hello);
     }

@@ -36,6 +36,8 @@ const ABANDONED_AFTER_SWEEPS: u32 = 40;
 struct Claim {
     process: ProcessId,
     frame: SpanKey,
+    /// A client's first writer, which is `net/http`'s. Others write only after an upgrade.
+    writer: u64,
     /// The rest is a server's; a client's has 0 here.
     goroutine: u64,
     parent: Parent,
@@ -53,14 +55,14 @@ static mut GO_CLAIMS_MADE: u64 = 0;
 
 /// A request is about to go out on a connection: for `sender`, or for no sampled span.
 #[inline(always)]
-pub fn send(process: &Process, descriptor: u64, sender: Option<&Frame>) -> Result<(), Miss> {
+pub fn send(process: &Process, descriptor: u64, sender: Result<&Frame, Miss>) -> Result<(), Miss> {
     let key = File::of_descriptor(descriptor)?
         .stream(process.facts.id)?
         .key;
     let _ = GO_CLAIMS.remove(key);
     let claim = Claim {
         process: process.facts.id,
-        frame: sender.ok_or(Miss::NoSpan)?.key(),
+        frame: sender?.key(),
         ..Claim::zeroed()
     };
     add(key, &claim)
@@ -86,6 +88,7 @@ pub fn serve(
     let claim = Claim {
         process: process.facts.id,
         frame: SpanKey::of(parent),
+        writer: 0,
         goroutine: goroutine.0,
         parent: *parent,
         served,
@@ -109,31 +112,33 @@ pub fn find_parent(
     let claim = entry(&GO_CLAIMS, &key).ok_or(Miss::NoSpan)?;
     let role = syscall::entering(context).role;
     let frame = open_frame(id, claim.frame);
-    let is_server = claim.goroutine != 0;
-    let lasts = if is_server {
-        claim.served.lasts(&User)
-    } else {
-        frame.is_some()
-    };
-    if !lasts || role == Role::CLOSE {
+    if role == Role::CLOSE || (claim.goroutine != 0 && !claim.served.lasts(&User)) {
         release(process, key, claim);
         return Err(Miss::NoSpan);
     }
-    let thread = Thread::current_or_new()?;
-    match frame {
-        Some(frame) if !is_server => {
-            thread.set_parent((id, &frame.ids), Attribution::Socket, frame.terms())
+    // A client's claim that is over is left: by now the entry may be the next request's.
+    if claim.goroutine == 0 {
+        let frame = frame.ok_or(Miss::NoSpan)?;
+        if role == Role::SEND && claim.writer == 0 {
+            claim.writer = goroutine.0;
         }
-        // After the span's end other goroutines read the next request, or have hijacked the connection.
-        None if claim.goroutine != goroutine.0 => return Err(Miss::NoSpan),
-        _ => thread.set_parent((id, &claim.parent), Attribution::Socket, (Proviso::NONE, 0)),
+        if role == Role::SEND && claim.writer != goroutine.0 {
+            return Err(Miss::NoSpan);
+        }
+        Thread::current_or_new()?.set_parent((id, &frame.ids), Attribution::Socket, frame.terms());
+        return Ok(());
     }
-    // While the handler runs, another goroutine reads to see the client hang up.
-    thread.reads_ahead =
-        (is_server && claim.goroutine != goroutine.0 && role == Role::RECEIVE).into();
-    claim.idle_sweeps = 0;
+
+    // While the handler runs, another goroutine reads to see the client hang up. Any that writes has its own reason.
+    let reads_ahead = claim.goroutine != goroutine.0;
+    if reads_ahead && (frame.is_none() || role != Role::RECEIVE) {
+        return Err(Miss::NoSpan);
+    }
+    let thread = Thread::current_or_new()?;
+    thread.set_parent((id, &claim.parent), Attribution::Socket, (Proviso::NONE, 0));
+    (thread.reads_ahead, claim.idle_sweeps) = (reads_ahead.into(), 0);
     // The entry may have been freed, and its memory reused, under the copy.
-    if is_server && SpanKey::of(&thread.call.key.parent) != claim.frame {
+    if SpanKey::of(&thread.call.key.parent) != claim.frame {
         return Err(Miss::NoSpan);
     }
     Ok(())

@@ -13,11 +13,11 @@ use aya_ebpf::{
 use core::cell::Cell;
 use kernspan_common::{
     context::{
-        Attribution, Miss,
-        go::{Arming, Frame, Goroutine, Heirs, Shared, SpanKey, Stack, Walker},
+        Attribution, Miss, Parent,
+        go::{Arming, Goroutine, Heirs, Shared, SpanKey, Stack, Walker},
     },
     process::{Process, ProcessId, Reader},
-    record::{CallKey, Proviso, Verdict},
+    record::{Proviso, Verdict},
     shape::{Operand, Role},
 };
 pub use notes::sweep;
@@ -198,11 +198,7 @@ fn span_ended(context: &ProbeContext) -> Result<(), Miss> {
             ending.confirmed,
         ));
     }
-    heirs(&mut probe.process.program.go, &probe.walker, &stack).span_ended(
-        ending,
-        bpf::now(),
-        |heir, confirmed| judge(process, heir, confirmed),
-    );
+    heirs(&mut probe.process.program.go, &probe.walker, &stack).span_ended(ending, bpf::now());
     Ok(())
 }
 
@@ -275,7 +271,7 @@ fn find_parent(context: &BtfTracePointContext) -> Result<(), Miss> {
             &walker,
             &notes.stack(Goroutine(0), reader),
         )
-        .review_orphans(bpf::now(), |heir, confirmed| judge(id, heir, confirmed));
+        .review_orphans(bpf::now());
     }
 
     let g = walker.running_g(Task::current().thread_pointer()?)?;
@@ -301,10 +297,16 @@ fn find_parent(context: &BtfTracePointContext) -> Result<(), Miss> {
     }
 }
 
-/// Whether the Go span that is a call's parent has yet to end.
+/// Whether the Go span that is a call's parent has yet to end, and the heir that the call is by, if any, to be judged.
 #[inline(always)]
-pub fn is_open(call: &CallKey) -> bool {
-    notes::open_frame(call.process, SpanKey::of(&call.parent)).is_some()
+pub fn is_open((process, parent): (ProcessId, &Parent), (proviso, batch): (Proviso, u64)) -> bool {
+    let span = SpanKey::of(parent);
+    let frame = if proviso == Proviso::HEIR {
+        span.inherited_by(Goroutine(batch))
+    } else {
+        span
+    };
+    notes::open_frame(process, frame).is_some()
 }
 
 #[inline(always)]
@@ -321,9 +323,4 @@ fn heirs<'a>(
         orphans: Cell::from_mut(&mut shared.orphans),
         barren_spans: Cell::from_mut(&mut shared.barren_spans),
     }
-}
-
-#[inline(always)]
-fn judge(process: ProcessId, heir: &Frame, confirmed: bool) {
-    ring::push_verdict(&Verdict::on((process, &heir.ids), heir.terms(), confirmed));
 }

@@ -6,12 +6,13 @@ use aya_ebpf::{bindings::BPF_F_NO_PREALLOC, macros::map, maps::HashMap};
 use kernspan_common::{
     context::go::{Births, Frame, Goroutine, Notes, SpanKey, Stack, Staleness},
     process::{Process, ProcessId, Reader},
-    record::Counter,
+    record::{Counter, Proviso, Verdict},
 };
 
 use crate::{
     bpf::{self, User},
-    maps::{READERS, count, entry, for_each, put},
+    maps::{PROCESSES, READERS, count, entry, for_each, put},
+    ring,
 };
 
 const MAX_SPANS: u32 = 65_536;
@@ -42,6 +43,7 @@ unsafe impl Sync for SharedFrame {}
 
 pub struct ProcessNotes {
     pub process: ProcessId,
+    global_pid: u32,
     open_spans: *mut u64,
 }
 
@@ -50,6 +52,7 @@ impl ProcessNotes {
     pub fn of(process: &mut Process) -> Self {
         Self {
             process: process.facts.id,
+            global_pid: process.facts.global_pid,
             open_spans: &raw mut process.program.open_spans,
         }
     }
@@ -91,7 +94,8 @@ impl Notes for ProcessNotes {
     }
 
     #[inline(always)]
-    fn open(&self, key: SpanKey, frame: Frame) -> bool {
+    fn open(&self, key: SpanKey, mut frame: Frame) -> bool {
+        frame.global_pid = self.global_pid;
         let room = put(&GO_FRAMES, &Key(self.process, key.0), &SharedFrame(frame));
         if room {
             bpf::fetch_add(self.open_spans, 1);
@@ -113,6 +117,13 @@ impl Notes for ProcessNotes {
     #[inline(always)]
     fn forget(&self, key: SpanKey) {
         let _ = GO_FRAMES.remove(Key(self.process, key.0));
+    }
+
+    #[inline(always)]
+    fn judge(&self, heir: &Frame, confirmed: bool, next: Proviso) {
+        ring::push_verdict(
+            &Verdict::on((self.process, &heir.ids), heir.terms(), confirmed).then((next, 0)),
+        );
     }
 
     #[inline(always)]
@@ -147,7 +158,12 @@ impl Notes for ProcessNotes {
 
     #[inline(always)]
     fn take(&self, first: &Cell<u64>, rest: SpanKey) -> SpanKey {
-        SpanKey(bpf::swap(first.as_ptr(), rest.0))
+        let taken = SpanKey(bpf::swap(first.as_ptr(), rest.0));
+        if taken != SpanKey::CLOSED {
+            return taken;
+        }
+        first.set(taken.0);
+        SpanKey::NONE
     }
 }
 
@@ -175,6 +191,11 @@ pub fn sweep() {
         );
         if staleness == Staleness::Leaked {
             count(Counter::SpanTableFull, 1);
+            if let Some(process) =
+                entry(&PROCESSES, &frame.0.global_pid).filter(|process| process.facts.id == key.0)
+            {
+                ProcessNotes::of(process).close(&frame.0);
+            }
         }
         if staleness != Staleness::InUse || entry(&READERS, &key.0).is_none() {
             let goroutine = Key(key.0, frame.0.goroutine.0);

@@ -47,3 +47,14 @@ def lingering():
         shell.stdout.readline()
     with span("next request"):
         shell.communicate()
+
+
+def helper():
+    """A request starts a helper, which works for another meanwhile. A second helper is its own."""
+    command = ["sh", "-c", 'while read path; do cat "$path" 2>/dev/null; echo; done']
+    with span("request"):
+        shared = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        shared.stdin.write(f"{mark_path(trace.INVALID_SPAN_CONTEXT, OPTIONAL)}\n".encode())
+        shared.stdout.readline()
+        subprocess.run(command, input=f"{path()}\n".encode(), capture_output=True, check=True)
+    shared.communicate()

@@ -34,6 +34,27 @@ fn a_goroutine_inherits_the_span_that_it_was_started_in_not_a_later_child() {
 }
 
 #[test]
+fn a_span_that_lasts_can_have_more_heirs_than_the_tables_hold() {
+    assert_eq!(
+        assert_inherits(GO, &["--ring-mib", "64"], "many-heirs 70000")
+            .account
+            .lost,
+        0
+    );
+}
+
+#[test]
+fn a_timeout_handlers_goroutine_inherits() {
+    assert_inherits(GO, EVERY_CALL, "timeout-handler");
+}
+
+#[test]
+fn a_subprocess_that_takes_input_is_traced_only_if_it_exits_within_the_span() {
+    assert_inherits(GO, &[], "helper-process");
+    assert_inherits(PYTHON, &[], "subprocesses.helper");
+}
+
+#[test]
 fn a_goroutine_does_not_inherit_its_parents_next_request() {
     let outcome = Traced::through(GO, EVERY_CALL, &["stragglers"]);
     assert!(inherited(&outcome).all(|span| span.mark().is_none()));

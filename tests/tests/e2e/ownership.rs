@@ -62,9 +62,14 @@ fn pipelined_go_requests_each_keep_their_own_response() {
 }
 
 #[test]
-fn a_hijacked_connection_has_no_owner_after_its_span() {
+fn a_hijacked_connection_has_no_owner() {
     let outcome = Traced::through(GO, EVERY_CALL, &["hijacked"]);
     assert!(outcome.spans.iter().all(|span| span.name != "write"));
+}
+
+#[test]
+fn a_subscribers_span_takes_no_writes_of_a_publisher() {
+    Traced::through(GO, EVERY_CALL, &["subscriber"]);
 }
 
 #[test]

@@ -14,10 +14,11 @@ use super::types::{Kind, Value};
 use super::{Refusal, Result};
 
 /// Besides the main module, the code whose goroutines can inherit a span.
-const SPAWNERS: [&str; 3] = [
+const SPAWNERS: [&str; 4] = [
     "main.",
     "golang.org/x/sync/errgroup.",
     "sync.(*WaitGroup).Go",
+    "net/http.(*timeoutHandler).ServeHTTP",
 ];
 /// Longer than any import path that the `go` command can store.
 const LONGEST_MODULE: usize = 1024;
@@ -109,6 +110,7 @@ impl<'i> Ownership<'i> {
             let server = server.element(Kind::Pointer)?;
             layout.server_connection = server.field("rwc")?.offset_as(Kind::Interface)?;
             layout.server_request = server.field("curReq")?.offset_as_word(8)?;
+            layout.server_hijacked = server.field("hijackedv")?.offset_as(Kind::Bool)?;
             layout.serve = self.range(serve.code())?;
         }
         Ok(layout)

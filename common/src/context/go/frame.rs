@@ -9,6 +9,8 @@ use crate::{context::Parent, mix, record::Proviso};
 
 /// While the tables are full, an open span that has had no call for this many sweeps is taken to be leaked.
 const LEAKED_AFTER_SWEEPS: u8 = 25;
+/// So many heirs are left alone until their span ends.
+pub(super) const FEW_HEIRS: u32 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Goroutine(pub u64);
@@ -35,7 +37,7 @@ impl SpanKey {
 
     /// The key of the frame by which `heir` has inherited this span.
     #[inline(always)]
-    pub(super) fn inherited_by(self, heir: Goroutine) -> Self {
+    pub fn inherited_by(self, heir: Goroutine) -> Self {
         Self(mix(self.0, heir.0))
     }
 }
@@ -53,6 +55,10 @@ pub struct Frame {
     pub ended: Cell<u64>,
     /// The frames of the goroutines that have inherited it.
     pub(super) heirs: Cell<u64>,
+    /// How many more can join that list before those that have finished are taken off it.
+    pub(super) heirs_to_come: Cell<u32>,
+    /// The global pid of its process, for the tables' own use.
+    pub global_pid: u32,
     /// In a heir's frame, its `g`; else 0.
     pub(super) heir: u64,
     /// In a heir's frame, the next in the list of its span's heirs, or of the process's orphans.
@@ -89,6 +95,8 @@ pub trait Notes {
     /// Sets `frame.ended` atomically, and says whether this was the first time.
     fn close(&self, frame: &Frame) -> bool;
     fn forget(&self, key: SpanKey);
+    /// Gives the verdict on a heir's calls, and what they wait for `next`.
+    fn judge(&self, heir: &Frame, confirmed: bool, next: Proviso);
     fn births(&self, key: SpanKey) -> Option<&Births>;
     /// Has `fill` write the births of the frame with this key, which start as zeros.
     fn note_births(&self, key: SpanKey, fill: impl FnOnce(&mut Births));
@@ -96,7 +104,7 @@ pub trait Notes {
     /// Atomically puts the frame `key`, whose link is `next`, first in a list. Fails if the list is
     /// [`SpanKey::CLOSED`], or too contended.
     fn prepend(&self, first: &Cell<u64>, key: SpanKey, next: &Cell<u64>) -> bool;
-    /// Atomically gives the first of a list, and leaves `rest` in its place.
+    /// Atomically gives the first of a list, and leaves `rest` in its place. A closed list stays so, and is empty.
     fn take(&self, first: &Cell<u64>, rest: SpanKey) -> SpanKey;
 }
 
@@ -120,6 +128,8 @@ impl Frame {
             site: 0,
             ended: Cell::new(0),
             heirs: Cell::new(0),
+            heirs_to_come: Cell::new(FEW_HEIRS),
+            global_pid: 0,
             heir: 0,
             next_heir: Cell::new(0),
             orphaned: Cell::new(0),

@@ -8,14 +8,16 @@ use core::cell::Cell;
 use bytemuck::{Pod, Zeroable};
 
 use super::{
-    Arming, Ending, Frame, Goroutine, MAX_SPAWNERS, Notes, SpanKey, Walker, stack::WALK_LIMIT,
+    Arming, Ending, Frame, Goroutine, MAX_SPAWNERS, Notes, SpanKey, Walker, frame::FEW_HEIRS,
+    stack::WALK_LIMIT,
 };
-use crate::{context::Miss, memory::Memory};
+use crate::{context::Miss, memory::Memory, record::Proviso};
 
 /// How long a heir may take to finish after its span's end.
 const GRACE_NS: u64 = 100_000_000;
-/// After this many spans with no would-be heir, births are not noted until there is one.
+/// In a process that has had this many spans and no would-be heir, births are not noted until there is one.
 const BARREN_SPANS: u64 = 1024;
+const HAS_HEIRS: u64 = u64::MAX;
 /// The most heirs of one list that are settled.
 const HEIR_LIMIT: u32 = 1 << 16;
 /// The runtime's `_Gdead`, and the bit that the collector adds to a status.
@@ -48,11 +50,13 @@ impl<'a, M: Memory, N: Notes> Heirs<'a, M, N> {
     #[inline(always)]
     pub fn expect(&self, span: SpanKey) {
         let barren = self.barren_spans.get();
-        if barren < BARREN_SPANS
+        if (barren < BARREN_SPANS || barren == HAS_HEIRS)
             && self.walker.layout.births.spawner_count != 0
             && let Some(frame) = self.notes.frame(span)
         {
-            self.barren_spans.set(barren + 1);
+            if barren != HAS_HEIRS {
+                self.barren_spans.set(barren + 1);
+            }
             frame.has_births.set(true);
             // After a failure they say that nothing is known.
             self.notes.note_births(span, |births| {
@@ -75,7 +79,7 @@ impl<'a, M: Memory, N: Notes> Heirs<'a, M, N> {
         if !self.is_spawner(memory.word(g, layout.g_gopc)?) {
             return Ok(());
         }
-        self.barren_spans.set(0);
+        self.barren_spans.set(HAS_HEIRS);
 
         let span = self.span_at_birth(top, parent, heir)?;
         let lender = self.notes.frame(span).ok_or(Miss::NoSpan)?;
@@ -96,6 +100,12 @@ impl<'a, M: Memory, N: Notes> Heirs<'a, M, N> {
         let frame = self.notes.frame(key).ok_or(Miss::NoSpan)?;
         if self.notes.prepend(&lender.heirs, key, &frame.next_heir) {
             self.notes.set_top(heir, key);
+            lender
+                .heirs_to_come
+                .set(lender.heirs_to_come.get().wrapping_sub(1));
+            if lender.heirs_to_come.get() == 0 {
+                self.thin_out(span, lender);
+            }
             return Ok(());
         }
         self.notes.close(frame);
@@ -158,43 +168,72 @@ impl<'a, M: Memory, N: Notes> Heirs<'a, M, N> {
 
     /// Settles the heirs of a span that has ended `now`.
     #[inline(always)]
-    pub fn span_ended(&self, ending: Ending, now: u64, verdict: impl Fn(&Frame, bool)) {
+    pub fn span_ended(&self, ending: Ending, now: u64) {
         if ending.heirs != SpanKey::NONE {
-            self.settle(ending.heirs, ending.confirmed, now, verdict);
+            self.settle(ending.heirs, ending.confirmed, now);
         }
     }
 
     /// Looks again at the heirs that had yet to finish when their spans ended.
     #[inline(always)]
-    pub fn review_orphans(&self, now: u64, verdict: impl Fn(&Frame, bool)) {
-        self.settle(
-            self.notes.take(self.orphans, SpanKey::NONE),
-            true,
-            now,
-            verdict,
-        );
+    pub fn review_orphans(&self, now: u64) {
+        self.settle(self.notes.take(self.orphans, SpanKey::NONE), true, now);
     }
 
     #[inline(always)]
-    fn settle(&self, mut next: SpanKey, confirmed: bool, now: u64, verdict: impl Fn(&Frame, bool)) {
-        self.walker.memory.repeat(HEIR_LIMIT, &mut next, |next, _| {
-            let key = *next;
-            let Some(frame) = self.notes.frame(key) else {
-                return false;
-            };
-            *next = SpanKey(frame.next_heir.get());
+    fn settle(&self, first: SpanKey, confirmed: bool, now: u64) {
+        self.go_through(first, Proviso::NONE, confirmed, |key, frame| {
             if frame.orphaned.get() == 0 {
                 frame.orphaned.set(now);
             }
-            let gone = self.is_gone(frame);
-            let hopeful = confirmed && !frame.void.get() && frame.foreign_starts.get() == 0;
-            let may_wait = hopeful
-                && !gone
+            confirmed
+                && !frame.void.get()
                 && frame.has_calls.get()
-                && now < frame.orphaned.get().wrapping_add(GRACE_NS);
-            if !(may_wait && self.notes.prepend(self.orphans, key, &frame.next_heir)) {
+                && now < frame.orphaned.get().wrapping_add(GRACE_NS)
+                && self.notes.prepend(self.orphans, key, &frame.next_heir)
+        });
+    }
+
+    /// A span that lasts, such as a consumer's, would fill the tables with heirs long gone.
+    #[inline(always)]
+    fn thin_out(&self, span: SpanKey, lender: &Frame) {
+        lender.has_calls.set(true);
+        let first = self.notes.take(&lender.heirs, SpanKey::NONE);
+        let left = self.go_through(first, Proviso::SPAN_END, true, |key, frame| {
+            let lender = self.notes.frame(span);
+            lender.is_some_and(|lender| self.notes.prepend(&lender.heirs, key, &frame.next_heir))
+        });
+        if let Some(lender) = self.notes.frame(span) {
+            lender.heirs_to_come.set((left as u32).max(FEW_HEIRS));
+        }
+    }
+
+    /// Judges each heir of a list, but for those that live and that `keep` puts in a list again. Gives their number.
+    #[inline(always)]
+    fn go_through(
+        &self,
+        first: SpanKey,
+        next: Proviso,
+        confirmed: bool,
+        keep: impl Fn(SpanKey, &Frame) -> bool,
+    ) -> u64 {
+        let mut state = [first.0, 0];
+        self.walker
+            .memory
+            .repeat(HEIR_LIMIT, &mut state, |[following, kept], _| {
+                let key = SpanKey(*following);
+                let Some(frame) = self.notes.frame(key) else {
+                    return false;
+                };
+                *following = frame.next_heir.get();
+                let gone = self.is_gone(frame);
+                if !gone && keep(key, frame) {
+                    *kept += 1;
+                    return true;
+                }
                 if frame.has_calls.get() {
-                    verdict(frame, hopeful && gone);
+                    let faithful = !frame.void.get() && frame.foreign_starts.get() == 0;
+                    self.notes.judge(frame, confirmed && gone && faithful, next);
                 }
                 let goroutine = frame.goroutine;
                 self.notes.close(frame);
@@ -203,9 +242,9 @@ impl<'a, M: Memory, N: Notes> Heirs<'a, M, N> {
                     self.notes.clear_top(goroutine);
                     self.notes.forget(key);
                 }
-            }
-            true
-        });
+                true
+            });
+        state[1]
     }
 
     /// A `g` is never freed, but is given to later goroutines.

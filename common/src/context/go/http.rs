@@ -17,12 +17,14 @@ pub struct Served {
     /// The address and value of `conn.curReq`, which lasts until the response has been written.
     slot: u64,
     response: u64,
+    /// The address of the flag that a handler has taken the connection, which leaves `curReq` set.
+    hijacked: u64,
 }
 
 impl Served {
     #[inline(always)]
     pub fn lasts(&self, memory: &impl Memory) -> bool {
-        memory.word(self.slot, 0) == Ok(self.response)
+        memory.word(self.slot, 0) == Ok(self.response) && memory.at(self.hijacked, 0) == Ok(0u8)
     }
 }
 
@@ -53,11 +55,16 @@ impl<M: Memory> Walker<'_, M> {
         let server = memory.word(frame, 16)?;
         let slot = server.wrapping_add(layout.server_request.into());
         let response = memory.word(slot, 0)?;
-        if memory.word(response, layout.response_server)? != server {
+        let served = Served {
+            slot,
+            response,
+            hijacked: server.wrapping_add(layout.server_hijacked.into()),
+        };
+        if memory.word(response, layout.response_server)? != server || !served.lasts(memory) {
             return Err(Miss::NoSpan);
         }
         let descriptor = self.descriptor(server.wrapping_add(layout.server_connection.into()))?;
-        Ok((Served { slot, response }, descriptor))
+        Ok((served, descriptor))
     }
 
     /// `TCPConn` and `UnixConn` start with a pointer to their `netFD`. `tls.Conn`, and most other wrappers, start with

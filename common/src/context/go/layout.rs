@@ -85,10 +85,11 @@ pub struct HttpLayout {
     pub poller_descriptor: u32,
     /// `persistConn.conn`.
     pub client_connection: u32,
-    /// `(*conn).serve`, and in its receiver `rwc` and `curReq`.
+    /// `(*conn).serve`, and in its receiver `rwc`, `curReq` and `hijackedv`.
     pub serve: CodeRange,
     pub server_connection: u32,
     pub server_request: u32,
+    pub server_hijacked: u32,
     /// `response.conn`.
     pub response_server: u32,
 }

@@ -94,11 +94,11 @@ impl<'a, M: Memory, N: Notes> Stack<'a, M, N> {
 
     /// The frame whose request goes out on the connection that this goroutine has just taken.
     #[inline(always)]
-    pub fn sender(&self) -> Option<&'a Frame> {
-        let top = self.open_top()?;
+    pub fn sender(&self) -> Result<&'a Frame, Miss> {
+        let top = self.open_top().ok_or(Miss::NoSpan)?;
         // `round_trip` has muted a client span by now. One that has sent before waits for that reply to be read.
         let muted = top.muted.replace(top.requests.get() > 1);
-        let sender = self.current(true).ok();
+        let sender = self.current(true);
         top.muted.set(muted);
         sender
     }

@@ -5,8 +5,10 @@ package main
 import (
 	"bufio"
 	"context"
+	"io"
 	"os/exec"
 	"runtime"
+	"strings"
 	"sync"
 	"time"
 
@@ -114,6 +116,15 @@ func idleWorker(arguments) {
 	})
 }
 
+// many-heirs COUNT: one span starts that many goroutines in turn.
+func manyHeirs(args arguments) {
+	inSpan(noSpan, "consumer", func(consumer context.Context) {
+		for range args.number(0) {
+			onNewGoroutine(func() { mark(consumer, required) })
+		}
+	})
+}
+
 // subprocesses COUNT: that many requests at once each run a shell, which runs a command.
 func subprocesses(args arguments) {
 	var requests sync.WaitGroup
@@ -143,4 +154,22 @@ func lingeringSubprocess(arguments) {
 		}
 	})
 	inSpan(noSpan, "next request", func(context.Context) { finish() })
+}
+
+// The first request starts a helper, which works for another while the first is open. Another helper is its own.
+func helperProcess(arguments) {
+	const script = `while read path; do cat "$path"; echo; done`
+	helper := exec.Command("sh", "-c", script)
+	input, output := must(helper.StdinPipe()), must(helper.StdoutPipe())
+	inSpan(noSpan, "first request", func(first context.Context) {
+		check(helper.Start())
+		must(io.WriteString(input, markPath(noSpan, optional)+"\n"))
+		must(output.Read(make([]byte, 1)))
+
+		own := exec.Command("sh", "-c", script)
+		own.Stdin = strings.NewReader(markPath(first, required) + "\n")
+		check(own.Run())
+	})
+	check(input.Close())
+	check(helper.Wait())
 }

@@ -17,6 +17,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"time"
 
 	"go.opentelemetry.io/contrib/instrumentation/net/http/otelhttp"
 	"go.opentelemetry.io/otel/attribute"
@@ -170,20 +171,49 @@ func pipelined(arguments) {
 	}
 }
 
-// A handler gives its connection away, and others write to it after the server span's end.
+// A handler takes its connection over, and has a server span for some of the messages on it.
 func hijacked(arguments) {
-	connections := make(chan net.Conn)
-	var taken net.Conn
-	upgrade := otelhttp.NewHandler(http.HandlerFunc(func(response http.ResponseWriter, _ *http.Request) {
-		taken, _, _ = http.NewResponseController(response).Hijack()
-	}), "upgrade", instrumentation...)
-	url := serve(&http.Server{Handler: http.HandlerFunc(func(response http.ResponseWriter, request *http.Request) {
-		upgrade.ServeHTTP(response, request)
-		connections <- taken
+	finished := make(chan struct{})
+	url := serve(&http.Server{Handler: http.HandlerFunc(func(response http.ResponseWriter, _ *http.Request) {
+		taken, _, err := http.NewResponseController(response).Hijack()
+		check(err)
+		for index := range requestCount {
+			inSpan(noSpan, rootName(index), func(context.Context) {}, trace.WithSpanKind(trace.SpanKindServer))
+			must(taken.Write(make([]byte, payloadStep)))
+		}
+		close(finished)
 	})})
 	client := must(net.Dial("tcp", strings.TrimPrefix(url, "http://")))
+	defer client.Close()
 	must(io.WriteString(client, "GET / HTTP/1.1\r\nHost: a\r\n\r\n"))
-	must((<-connections).Write(make([]byte, payloadStep)))
+	<-finished
+}
+
+// An unsampled publisher writes to the response of a sampled subscriber.
+func subscriber(arguments) {
+	subscribers, published := make(chan http.ResponseWriter), make(chan struct{})
+	handler := otelhttp.NewHandler(http.HandlerFunc(func(response http.ResponseWriter, _ *http.Request) {
+		subscribers <- response
+		<-published
+	}), "subscribe", instrumentation...)
+	url := serve(&http.Server{Handler: handler})
+	var client sync.WaitGroup
+	client.Go(func() { drain(must(http.Get(url))) })
+	inRequest(1, func(_ context.Context, size int) {
+		response := <-subscribers
+		must(response.Write(make([]byte, size)))
+		check(http.NewResponseController(response).Flush())
+	})
+	close(published)
+	client.Wait()
+}
+
+// TimeoutHandler runs the handler on a goroutine of its own.
+func timeoutHandler(arguments) {
+	handler := http.TimeoutHandler(http.HandlerFunc(func(_ http.ResponseWriter, request *http.Request) {
+		mark(request.Context(), required)
+	}), time.Minute, "")
+	postInTurn(tracedClient(nil), serve(&http.Server{Handler: otelhttp.NewHandler(handler, "echo", instrumentation...)}))
 }
 
 // A request sends twice before it reads either reply.

@@ -51,6 +51,8 @@ var scenarios = map[string]func(arguments){
 	"keep-alive-tls":     keepAliveTLS,
 	"pipelined":          pipelined,
 	"hijacked":           hijacked,
+	"subscriber":         subscriber,
+	"timeout-handler":    timeoutHandler,
 	"two-open-replies":   twoOpenReplies,
 
 	"fan-out":               fanOut,
@@ -58,6 +60,8 @@ var scenarios = map[string]func(arguments){
 	"older-than-child":      olderThanChild,
 	"goroutine-per-message": goroutinePerMessage,
 	"idle-worker":           idleWorker,
+	"many-heirs":            manyHeirs,
+	"helper-process":        helperProcess,
 	"subprocesses":          subprocesses,
 	"lingering-subprocess":  lingeringSubprocess,
 

@@ -1,4 +1,4 @@
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 
 use bytemuck::Zeroable;
 
@@ -21,7 +21,6 @@ struct Runtime {
     last_id: u64,
     orphans: Cell<u64>,
     barren_spans: Cell<u64>,
-    verdicts: RefCell<Vec<(u64, bool)>>,
 }
 
 #[derive(Clone, Copy)]
@@ -59,7 +58,6 @@ impl Runtime {
             last_id: 0,
             orphans: Cell::new(0),
             barren_spans: Cell::new(0),
-            verdicts: RefCell::default(),
         };
         assert_eq!(runtime.spawn(0, 0, 0).id, PARENT);
         runtime
@@ -111,22 +109,14 @@ impl Runtime {
         self.tables.memory.set(child.g, 24, DEAD);
     }
 
-    fn record(&self) -> impl Fn(&Frame, bool) {
-        |frame, confirmed| {
-            self.verdicts
-                .borrow_mut()
-                .push((frame.goroutine.0, confirmed))
-        }
-    }
-
     fn end(&self, ids: &Parent) {
         let ending = self.tables.on(PARENT).end(ids).unwrap();
-        self.with_heirs(|heirs| heirs.span_ended(ending, SECOND, self.record()));
+        self.with_heirs(|heirs| heirs.span_ended(ending, SECOND));
     }
 
     fn review(&self, now: u64) -> Vec<(u64, bool)> {
-        self.with_heirs(|heirs| heirs.review_orphans(now, self.record()));
-        let mut verdicts = self.verdicts.take();
+        self.with_heirs(|heirs| heirs.review_orphans(now));
+        let mut verdicts = self.tables.verdicts.take();
         verdicts.sort_unstable();
         verdicts
     }
@@ -225,5 +215,24 @@ fn births_are_not_noted_in_a_process_with_no_heirs_until_it_has_one() {
         let child = runtime.spawn(0, PARENT, OWN_CODE);
         assert_eq!(runtime.call(child), inherited);
         runtime.end(&request);
+        (id * 10_000..id * 10_000 + 2000).for_each(|id| runtime.end(&runtime.start(id, 0)));
     }
+}
+
+#[test]
+fn a_span_that_lasts_does_not_keep_the_heirs_that_are_gone() {
+    let mut runtime = Runtime::new(1);
+    runtime.start(1, 0);
+    let staying = runtime.spawn(0, PARENT, OWN_CODE);
+    for _ in 0..1000 {
+        let child = runtime.spawn(0, PARENT, OWN_CODE);
+        assert_eq!(
+            [child, staying].map(|child| runtime.call(child)),
+            [Ok(1); 2]
+        );
+        runtime.exit(child);
+        assert!(runtime.tables.frames.borrow().len() < 70);
+    }
+    let verdicts = runtime.review(SECOND);
+    assert!(verdicts.len() > 900 && verdicts.iter().all(|verdict| verdict.1));
 }

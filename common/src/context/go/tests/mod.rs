@@ -6,13 +6,14 @@ use std::{
 };
 
 use super::*;
-use crate::memory::FakeMemory;
+use crate::{memory::FakeMemory, record::Proviso};
 
 #[derive(Default)]
 pub(super) struct Tables {
     tops: RefCell<HashMap<Goroutine, SpanKey>>,
     frames: RefCell<HashMap<SpanKey, &'static Frame>>,
     births: RefCell<HashMap<SpanKey, &'static Births>>,
+    pub verdicts: RefCell<Vec<(u64, bool)>>,
     pub memory: FakeMemory,
 }
 
@@ -50,6 +51,11 @@ impl Notes for Tables {
     }
     fn forget(&self, key: SpanKey) {
         self.frames.borrow_mut().remove(&key);
+    }
+    fn judge(&self, heir: &Frame, confirmed: bool, _: Proviso) {
+        self.verdicts
+            .borrow_mut()
+            .push((heir.goroutine.0, confirmed));
     }
     fn births(&self, key: SpanKey) -> Option<&Births> {
         self.births.borrow().get(&key).copied()
