@@ -172,7 +172,7 @@ pub async fn trace(plan: Plan, wiring: Wiring) -> Result<ExitCode> {
     let saw_sampled_span = pump.finish()?;
     if !saw_sampled_span && !shared.has_warned() {
         log::warn!(
-            "no target showed a sampled span of an OpenTelemetry SDK while it was traced; check the sampler, and see `kernspan doctor --pid`"
+            "no target showed a sampled span of an OpenTelemetry SDK while it was traced; check the sampler and any filter, and see `kernspan doctor --pid`"
         );
     }
     last_sweep.and(outcome)
