@@ -34,6 +34,9 @@ static GO_BIRTHS: HashMap<Key, Births> = HashMap::with_max_entries(16_384, BPF_F
 /// Not 0 if a table has refused an entry since the last sweep.
 static mut GO_TABLES_FULL: u64 = 0;
 
+/// Not 0 if there may be frames.
+static mut GO_FRAMES_MADE: u64 = 0;
+
 #[repr(transparent)]
 struct SharedFrame(Frame);
 
@@ -99,6 +102,9 @@ impl Notes for ProcessNotes {
         let room = put(&GO_FRAMES, &Key(self.process, key.0), &SharedFrame(frame));
         if room {
             bpf::fetch_add(self.open_spans, 1);
+            if bpf::load(&raw const GO_FRAMES_MADE) == 0 {
+                bpf::swap(&raw mut GO_FRAMES_MADE, 1);
+            }
         } else {
             table_full();
         }
@@ -184,6 +190,7 @@ fn table_full() {
 #[inline(always)]
 pub fn sweep() {
     extern "C" fn sweep_frame(_map: *mut c_void, key: &Key, frame: &mut SharedFrame) -> u64 {
+        bpf::swap(&raw mut GO_FRAMES_MADE, 1);
         let full = bpf::load(&raw const GO_TABLES_FULL) != 0;
         let staleness = frame.0.age(
             |below| entry(&GO_FRAMES, &Key(key.0, below.0)).is_some(),
@@ -212,7 +219,9 @@ pub fn sweep() {
     if bpf::fetch_add(&raw mut SWEEPS, 1).is_multiple_of(8)
         || bpf::load(&raw const GO_TABLES_FULL) != 0
     {
-        for_each(&GO_FRAMES, sweep_frame);
+        if bpf::swap(&raw mut GO_FRAMES_MADE, 0) != 0 {
+            for_each(&GO_FRAMES, sweep_frame);
+        }
         super::claims::sweep();
         bpf::swap(&raw mut GO_TABLES_FULL, 0);
     }
