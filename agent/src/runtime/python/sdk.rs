@@ -1,5 +1,5 @@
 //! Looks for the SDK among a running interpreter's modules, with the walker that the kernel uses. Tracing does not
-//! wait for this: it serves `ps`, `doctor` and the warning about a process with no SDK.
+//! wait for this: it serves `ps`, `doctor`, the choice of probes, and the warning about a process with no SDK.
 
 use bytemuck::Zeroable;
 use kernspan_common::{
@@ -37,6 +37,16 @@ impl Interpreter {
             version: reader.sdk_version(modules),
             services: reader.services(modules),
         })
+    }
+
+    /// The version of uvloop and its class of streams, if the process has imported it and the SDK.
+    pub(super) fn uvloop(&self) -> Option<(String, Option<u64>)> {
+        let found = self.with_sdk(|reader, modules| {
+            let version =
+                reader.short_text(reader.global(modules, "uvloop._version", "__version__")?)?;
+            Some((version, reader.global(modules, "uvloop.loop", "UVStream")))
+        });
+        found.ok()?
     }
 
     fn with_sdk<T>(&self, read: impl FnOnce(&Modules, &Dict) -> T) -> Result<T, Refusal> {
@@ -138,29 +148,5 @@ impl Modules<'_> {
         let mut bytes = vec![0; text.length as usize];
         self.0.memory.read(text.address, &mut bytes).ok()?;
         String::from_utf8(bytes).ok()
-    }
-}
-
-impl Interpreter {
-    /// The version of uvloop and its class of streams, if the process has imported it and the SDK.
-    pub(super) fn uvloop(&self) -> Option<(String, Option<u64>)> {
-        let reader = Modules(Walker {
-            memory: &ProcessMemory(self.pid),
-            layout: &self.release.layout,
-        });
-        let modules = reader.find(self)?;
-        let global = |module, name| {
-            let globals = reader
-                .0
-                .memory
-                .word(reader.get(&modules, module)?, MODULE_DICT)
-                .ok()?;
-            reader.get(&reader.0.dict(globals).ok()?, name)
-        };
-        reader.get(&modules, "opentelemetry.sdk.trace")?;
-        Some((
-            reader.short_text(global("uvloop._version", "__version__")?)?,
-            global("uvloop.loop", "UVStream"),
-        ))
     }
 }
