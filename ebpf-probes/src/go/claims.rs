@@ -12,7 +12,7 @@ use bytemuck::{Pod, Zeroable};
 use kernspan_common::{
     context::{
         Attribution, Miss, Parent,
-        go::{Frame, Goroutine, Served, SpanKey},
+        go::{Goroutine, Served, SpanKey},
     },
     process::{Process, ProcessId},
     record::{Counter, Proviso},
@@ -53,16 +53,16 @@ static GO_CLAIMS: HashMap<u64, Claim> = HashMap::with_max_entries(16_384, BPF_F_
 /// Not 0 if there may be claims.
 static mut GO_CLAIMS_MADE: u64 = 0;
 
-/// A request is about to go out on a connection: for `sender`, or for no sampled span.
+/// A request is about to go out on a connection: for the frame `sender`, or for no sampled span.
 #[inline(always)]
-pub fn send(process: &Process, descriptor: u64, sender: Result<&Frame, Miss>) -> Result<(), Miss> {
+pub fn send(process: &Process, descriptor: u64, sender: Result<SpanKey, Miss>) -> Result<(), Miss> {
     let key = File::of_descriptor(descriptor)?
         .stream(process.facts.id)?
         .key;
     let _ = GO_CLAIMS.remove(key);
     let claim = Claim {
         process: process.facts.id,
-        frame: sender?.key(),
+        frame: sender?,
         ..Claim::zeroed()
     };
     add(key, &claim)

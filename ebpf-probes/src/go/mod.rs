@@ -14,7 +14,7 @@ use core::cell::Cell;
 use kernspan_common::{
     context::{
         Attribution, Miss, Parent,
-        go::{Arming, Goroutine, Heirs, Shared, SpanKey, Stack, Walker},
+        go::{Arming, Frame, Goroutine, Heirs, Shared, SpanKey, Stack, Walker},
     },
     process::{Process, ProcessId, Reader},
     record::{Proviso, Verdict},
@@ -101,6 +101,17 @@ impl Probe {
         Ok(self
             .notes
             .stack(self.walker.goroutine(self.g)?, self.reader))
+    }
+
+    /// The stack, with the span that the goroutine inherits if it has none yet.
+    #[inline(always)]
+    fn inherited_stack(&mut self) -> Result<Stack<'_, User, ProcessNotes>, Miss> {
+        let stack = self
+            .notes
+            .stack(self.walker.goroutine(self.g)?, self.reader);
+        let _ = heirs(&mut self.process.program.go, &self.walker, &stack)
+            .inherit(self.g, stack.goroutine);
+        Ok(stack)
     }
 
     #[inline(always)]
@@ -202,22 +213,13 @@ fn span_ended(context: &ProbeContext) -> Result<(), Miss> {
     Ok(())
 }
 
+/// A heir that starts a span of another trace must be known as one, to lose what it has inherited.
 #[uprobe]
 fn go_any_start(context: ProbeContext) -> u32 {
-    counted(any_start(&context))
-}
-
-#[inline(always)]
-fn any_start(context: &ProbeContext) -> Result<(), Miss> {
-    let probe = Probe::if_spans_open(context)?;
-    let stack = probe
-        .notes
-        .stack(probe.walker.goroutine(probe.g)?, probe.reader);
-    // A heir that starts a span of another trace must be known as one, to lose what it has inherited.
-    let _ = heirs(&mut probe.process.program.go, &probe.walker, &stack)
-        .inherit(probe.g, stack.goroutine);
-    stack.any_start();
-    Ok(())
+    counted(
+        Probe::if_spans_open(&context)
+            .and_then(|mut probe| probe.inherited_stack().map(|stack| stack.any_start())),
+    )
 }
 
 #[uprobe]
@@ -241,14 +243,12 @@ fn go_connection_taken(context: ProbeContext) -> u32 {
 /// While no span is open, no earlier claim on the connection holds either.
 #[inline(always)]
 fn connection_taken(context: &ProbeContext) -> Result<(), Miss> {
-    let probe = Probe::if_spans_open(context)?;
-    let stack = probe
-        .notes
-        .stack(probe.walker.goroutine(probe.g)?, probe.reader);
-    let _ = heirs(&mut probe.process.program.go, &probe.walker, &stack)
-        .inherit(probe.g, stack.goroutine);
+    let mut probe = Probe::if_spans_open(context)?;
     let descriptor = probe.walker.client_descriptor(probe.receiver)?;
-    claims::send(probe.process, descriptor, stack.sender())
+    let sender = probe
+        .inherited_stack()
+        .and_then(|stack| stack.sender().map(Frame::key));
+    claims::send(probe.process, descriptor, sender)
 }
 
 #[btf_tracepoint]
