@@ -5,6 +5,9 @@ use std::{
     io::{self, Write},
     path::PathBuf,
     process::ExitCode,
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -25,6 +28,7 @@ pub const UNKNOWN_SERVICE: &str =
     "known only once it makes a span: no tracer provider of the SDK's is in a global variable";
 /// As much of a container's id as Docker and crictl show.
 const SHORT_ID: usize = 12;
+const PATIENCE: Duration = Duration::from_secs(5);
 
 // All but `json` are options of `run` too, and are read as it reads them: with their variables and the file.
 #[derive(Debug, clap::Args)]
@@ -67,9 +71,9 @@ struct Row {
 }
 
 pub fn main(args: &Args, options: &Options) -> Result<ExitCode> {
-    let inspector = Inspector::default();
+    let inspector = Arc::new(Inspector::default());
     let rows: Vec<_> = (selected(options)?.into_iter())
-        .filter_map(|pid| Row::of(pid, inspector.examine(pid), options))
+        .filter_map(|pid| Row::of(pid, examine_in_time(&inspector, pid), options))
         .collect();
     let text = match args.json {
         true => format!("{:#}\n", Value::from_iter(rows.iter().map(Row::json))),
@@ -88,6 +92,18 @@ pub fn main(args: &Args, options: &Options) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+/// A file system that hangs costs one row its answer, not the list.
+fn examine_in_time(inspector: &Arc<Inspector>, pid: Pid) -> Examination {
+    let (inspector, (answer, answered)) = (Arc::clone(inspector), mpsc::channel());
+    // If there is no thread, there is no answer.
+    let _ = thread::Builder::new().spawn(move || answer.send(inspector.examine(pid)));
+    answered.recv_timeout(PATIENCE).unwrap_or(Examination {
+        language: None,
+        version: None,
+        sdk: Err(Refusal::Busy),
+    })
+}
+
 fn selected(options: &Options) -> Result<BTreeSet<Pid>> {
     options
         .pids
@@ -99,7 +115,7 @@ fn selected(options: &Options) -> Result<BTreeSet<Pid>> {
         pids.extend(select::with_descendants(&options.pids)?);
     }
     for path in &options.cgroups {
-        Cgroup::find(path)?.add_members(&mut pids);
+        pids.extend(Cgroup::find(path)?.pids());
     }
     if options.all || !options.has_target() {
         pids.extend(select::all_pids()?);

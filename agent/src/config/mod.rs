@@ -36,6 +36,9 @@ const RELOADED: [&str; 10] = [
     "output",
 ];
 
+/// These are set together: one above the file sets aside all of the file's, which could only widen it.
+const TARGETS: [&str; 3] = ["pid", "cgroup", "all"];
+
 #[derive(Debug, Args)]
 #[group(skip)]
 pub struct Options {
@@ -90,10 +93,13 @@ impl Sources {
                 continue;
             };
             let variable = format!("KERNSPAN_{}", long.to_uppercase().replace('-', "_"));
+            if sources.env.get(&format!("{variable}S")).is_some() {
+                log::warn!("{variable}S is not read; the variable is {variable}");
+            }
             let words = match (typed, sources.env.get(&variable)) {
                 (Some(values), _) => spell(option, values)?,
                 (None, Some(list)) if is_list(option) => {
-                    let values = list.split(',').map(str::trim);
+                    let values = list.split([',', '\n']).map(str::trim);
                     spell(option, values.filter(|value| !value.is_empty())).context(variable)?
                 }
                 (None, Some(value)) => spell(option, [value]).context(variable)?,
@@ -113,6 +119,12 @@ impl Sources {
     pub fn load(&self) -> Result<Config> {
         let (mut spelled, mut env) = (self.above_file.clone(), self.env.clone());
         let entries = self.file.as_deref().map(file::read).transpose()?;
+        let is_given = |target: &&str| spelled.get(*target).is_some_and(|words| !words.is_empty());
+        if !self.command.is_empty() || TARGETS.iter().any(is_given) {
+            TARGETS
+                .into_iter()
+                .for_each(|target| _ = spelled.entry(target.into()).or_default());
+        }
         let (parser, mut seen) = (parser(), Vec::new());
         for file::Entry { key, place, values } in entries.into_iter().flatten() {
             let option = keys(&parser).find(|option| option.get_long() == Some(&key));

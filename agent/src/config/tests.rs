@@ -40,6 +40,26 @@ fn a_flag_wins_over_its_variable_and_that_over_the_file() {
 }
 
 #[test]
+fn a_target_above_the_file_sets_aside_the_files_targets() {
+    for flags in [["--pid", "5"], ["--", "ls"]] {
+        let options = load(&flags, &[], "all = true\ncgroup = '/a'")
+            .unwrap()
+            .options
+            .tracing;
+        assert!(!options.all && options.cgroups.is_empty());
+    }
+}
+
+#[test]
+fn a_variable_lists_its_values_by_commas_or_lines() {
+    let options = load(&[], &[("KERNSPAN_PID", "5,6\r\n7\n")], "")
+        .unwrap()
+        .options
+        .tracing;
+    assert_eq!(options.pids, [5, 6, 7].map(Pid::from_raw));
+}
+
+#[test]
 fn a_file_means_the_same_as_editors_and_users_save_it() {
     let file =
         "\u{feff}Ring_MiB = 0x10\r\ncgroup = ' /a,b '\r\ndetail = 'CALLS'\r\noutput = ''\r\n";

@@ -15,6 +15,8 @@ use nix::{
 use super::hierarchy::{self, Mount};
 use crate::text::printable;
 
+const OUTSIDER: Pid = Pid::from_raw(0);
+
 #[derive(Clone)]
 pub struct Cgroup {
     given: PathBuf,
@@ -39,13 +41,21 @@ impl Cgroup {
             .chain(mounted)
             .chain(from_outside);
         match candidates.find(|path| kind(path) == Some(CGROUP2_SUPER_MAGIC) && path.is_dir()) {
-            _ if text.is_empty() => {
+            _ if named.as_os_str().is_empty() => {
                 bail!("the cgroup's path is empty; give a directory under the cgroup v2 mount")
             }
-            Some(path) => Ok(Self {
-                given: given.into(),
-                path,
-            }),
+            Some(path) => {
+                let cgroup = Self {
+                    given: given.into(),
+                    path,
+                };
+                if cgroup.members().contains(&OUTSIDER) {
+                    log::warn!(
+                        "cgroup {shown} has processes outside kernspan's pid namespace, which cannot be traced; run kernspan in the host's"
+                    );
+                }
+                Ok(cgroup)
+            }
             None if kind(named) == Some(CGROUP_SUPER_MAGIC) => {
                 bail!(
                     "{shown} is a cgroup v1 directory; give the path on the `0::` line of /proc/PID/cgroup"
@@ -72,12 +82,16 @@ impl Cgroup {
         Some(self.path.metadata().ok()?.ino())
     }
 
-    /// Adds the present members.
-    pub fn add_members(&self, members: &mut HashSet<Pid>) {
-        let mut directories = vec![self.path.clone()];
+    pub fn pids(&self) -> impl Iterator<Item = Pid> + use<> {
+        self.members().into_iter().filter(|&pid| pid != OUTSIDER)
+    }
+
+    fn members(&self) -> HashSet<Pid> {
+        let (mut members, mut directories) = (HashSet::new(), vec![self.path.clone()]);
         while let Some(directory) = directories.pop() {
             members.extend(hierarchy::members(&directory));
             directories.extend(hierarchy::children(&directory));
         }
+        members
     }
 }

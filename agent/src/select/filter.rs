@@ -1,12 +1,18 @@
 //! Which of the targets are traced: rules on a process's executable, service and cgroup.
 
-use std::{fmt, path::Path, str::FromStr};
+use std::{
+    fmt,
+    path::Path,
+    str::FromStr,
+    sync::{LazyLock, Once},
+};
 
 use clap::ValueEnum;
 use glob::Pattern;
 use nix::unistd::Pid;
 use procfs::process::Process;
 
+use super::hierarchy::Mount;
 use crate::text::printable;
 
 /// Where cgroup v2 is usually mounted, on a hybrid host and on any other.
@@ -36,6 +42,8 @@ pub enum Kind {
 pub struct Rule {
     kind: Kind,
     glob: Pattern,
+    /// Where the path of an executable leads: `/proc` shows no symbolic link.
+    resolved: Option<String>,
 }
 
 /// What is known of a process. No rule is held against what is not.
@@ -44,6 +52,8 @@ pub struct Candidate<'a> {
     pub exe: Option<&'a str>,
     /// As on the `0::` line of `/proc/PID/cgroup`.
     pub cgroup: Option<&'a str>,
+    /// As the host has that, if the agent is in a cgroup namespace.
+    pub hosts_cgroup: Option<&'a str>,
     pub service: Option<&'a str>,
 }
 
@@ -83,11 +93,29 @@ impl Filter {
             // The line is missing until v2 is first mounted, and all processes are in its root.
             v2.map_or("/".into(), |cgroup| cgroup.pathname)
         });
+        let hosts_cgroup = cgroup
+            .as_deref()
+            .and_then(|cgroup| self.as_the_host_shows(cgroup));
         self.check(&Candidate {
+            hosts_cgroup: hosts_cgroup.as_deref(),
             exe: exe.as_deref().map(|exe| exe.trim_end_matches(" (deleted)")),
             cgroup: cgroup.as_deref(),
             service,
         })
+    }
+
+    fn as_the_host_shows(&self, cgroup: &str) -> Option<String> {
+        static MOUNTS: LazyLock<Vec<Mount>> = LazyLock::new(|| Mount::all().unwrap_or_default());
+        static WARNING: Once = Once::new();
+        let mut rules = self.include.iter().chain(&self.exclude);
+        rules.find(|rule| rule.kind == Kind::Cgroup)?;
+        let shown = MOUNTS
+            .iter()
+            .find_map(|mount| mount.shown_outside(Path::new(cgroup)));
+        if shown.is_none() && cgroup.starts_with("/..") {
+            WARNING.call_once(|| log::warn!("cgroup rules see only part of the names outside kernspan's cgroup namespace; mount the host's /sys/fs/cgroup where kernspan runs"));
+        }
+        Some(shown?.to_string_lossy().into_owned())
     }
 
     pub fn check(&self, candidate: &Candidate) -> Result<(), Exclusion> {
@@ -119,11 +147,19 @@ impl Rule {
             }
         };
         Some(match self.kind {
-            Kind::Exe => fits(candidate.exe?),
-            Kind::Cgroup => Path::new(candidate.cgroup?)
-                .ancestors()
-                .filter_map(Path::to_str)
-                .any(fits),
+            Kind::Exe => fits(candidate.exe?) || self.resolved.as_deref() == candidate.exe,
+            Kind::Cgroup => {
+                let names = [candidate.cgroup?]
+                    .into_iter()
+                    .chain(candidate.hosts_cgroup);
+                // `/../pay` is beside the namespace's root, not below it.
+                let above = |name| {
+                    Path::new(name)
+                        .ancestors()
+                        .take_while(|above| !above.ends_with(".."))
+                };
+                names.flat_map(above).filter_map(Path::to_str).any(fits)
+            }
             Kind::Service => self.glob.matches(candidate.service?),
         })
     }
@@ -138,13 +174,36 @@ impl FromStr for Rule {
         let kind = Kind::from_str(kind.trim(), true).map_err(|_| FORMS)?;
         let glob = match (kind, glob.trim()) {
             (_, "") => return Err(format!("the glob is empty; {FORMS}")),
+            (_, glob) if glob.contains(char::is_control) || is_list(glob) => {
+                return Err(format!(
+                    "these are several rules; give each by itself, and {FORMS}"
+                ));
+            }
+            (_, glob) if glob.starts_with(['"', '\'']) => {
+                return Err(format!("the quotes would be part of the glob; {FORMS}"));
+            }
             (Kind::Cgroup, glob) => as_proc_shows_it(glob),
-            (_, glob) => glob,
+            (Kind::Exe, glob) => glob.trim_end_matches('/'),
+            (Kind::Service, glob) => glob,
         };
+        let path = Some(Path::new(glob)).filter(|path| kind == Kind::Exe && path.is_absolute());
+        let resolved = path.and_then(|path| Some(path.canonicalize().ok()?.to_str()?.to_owned()));
         let glob = Pattern::new(glob)
             .map_err(|error| format!("{}; a glob has *, ? and [...]", error.msg))?;
-        Ok(Self { kind, glob })
+        Ok(Self {
+            kind,
+            glob,
+            resolved,
+        })
     }
+}
+
+fn is_list(glob: &str) -> bool {
+    let mut later = glob
+        .split([',', ' ', ';'])
+        .skip(1)
+        .filter_map(|part| part.split_once('='));
+    later.any(|(kind, _)| Kind::from_str(kind, true).is_ok())
 }
 
 fn as_proc_shows_it(cgroup: &str) -> &str {
@@ -182,6 +241,7 @@ mod tests {
     const ORDERS: Candidate = Candidate {
         exe: Some("/usr/share/shop/bin/orders"),
         cgroup: Some(r"/system.slice/shop\x2dorders.service/workers"),
+        hosts_cgroup: None,
         service: Some("shop/orders"),
     };
 
@@ -200,6 +260,7 @@ mod tests {
             (" EXE = ord?r[a-z] ", true),
             ("exe=/usr/*/orders", true),
             ("exe=bin/*", true),
+            ("exe=orders/", true),
             ("exe=order", false),
             ("exe=*sh*", false),
             ("exe=/orders", false),
@@ -218,6 +279,41 @@ mod tests {
             assert_eq!(admits(filter(&[rule], &[])), matches, "{rule}");
             assert_eq!(admits(filter(&[], &[rule])), !matches, "{rule}");
         }
+    }
+
+    #[test]
+    fn a_cgroup_beside_the_agents_namespace_goes_by_the_hosts_name_too() {
+        let beside = Candidate {
+            cgroup: Some("/../pay"),
+            hosts_cgroup: Some("/shop/pay"),
+            ..ORDERS
+        };
+        for (rule, matches) in [
+            ("cgroup=/shop", true),
+            ("cgroup=/../pay", true),
+            ("cgroup=/pay", false),
+        ] {
+            assert_eq!(
+                filter(&[rule], &[]).check(&beside).is_ok(),
+                matches,
+                "{rule}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_link_stands_for_the_executable_that_it_leads_to() {
+        let own = std::env::current_exe().unwrap();
+        let candidate = Candidate {
+            exe: own.to_str(),
+            ..ORDERS
+        };
+        assert!(
+            filter(&[], &["exe=/proc/self/exe"])
+                .check(&candidate)
+                .is_err()
+        );
+        assert!(filter(&[], &["exe=/proc/self/exe"]).check(&ORDERS).is_ok());
     }
 
     #[test]
@@ -249,7 +345,15 @@ mod tests {
 
     #[test]
     fn a_malformed_rule_says_how_to_write_one() {
-        for rule in ["orders", "name=orders", "exe=", "exe=[a"] {
+        for rule in [
+            "orders",
+            "name=orders",
+            "exe=",
+            "exe=[a",
+            "exe=a,EXE=b",
+            "exe=a\nexe=b",
+            "service=\"a\"",
+        ] {
             let error = rule.parse::<Rule>().unwrap_err();
             assert!(error.to_lowercase().contains("glob"), "{rule}: {error}");
         }

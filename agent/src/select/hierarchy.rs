@@ -42,7 +42,12 @@ impl Mount {
         Some(self.point.join(self.way_to(shown)?))
     }
 
-    /// The same for a cgroup as `/proc` shows it outside the agent's namespace, where this mount was made.
+    /// How `/proc` shows that cgroup outside the agent's namespace, where this mount was made.
+    pub fn shown_outside(&self, shown: &Path) -> Option<PathBuf> {
+        Some(Path::new("/").join(follow(self.to_namespace.as_ref()?, shown)?))
+    }
+
+    /// The directory of a cgroup as `/proc` shows it outside the agent's namespace, where this mount was made.
     pub fn directory_from_outside(&self, shown: &Path) -> Option<PathBuf> {
         self.to_namespace.as_ref()?;
         Some(self.point.join(follow(Path::new(""), shown)?))
@@ -87,11 +92,14 @@ pub fn children(cgroup: &Path) -> impl Iterator<Item = PathBuf> + use<> {
         .map(|entry| entry.path())
 }
 
+/// A process outside the agent's pid namespace is listed as 0.
 pub fn members(cgroup: &Path) -> Vec<Pid> {
     let listed = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
-    let pids = listed.lines().filter_map(|line| line.parse().ok());
-    // A process outside the agent's pid namespace is listed as 0.
-    pids.filter(|&pid| pid > 0).map(Pid::from_raw).collect()
+    listed
+        .lines()
+        .filter_map(|line| line.parse().ok())
+        .map(Pid::from_raw)
+        .collect()
 }
 
 #[cfg(test)]

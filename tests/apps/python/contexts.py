@@ -1,6 +1,7 @@
 """Ordinary code in which the span that the context holds is the wrong parent."""
 
 import asyncio
+import contextvars
 import multiprocessing
 import os
 import threading
@@ -127,3 +128,21 @@ def backdated_span():
     """A request's span can start with its time in a queue, before its worker was."""
     with span("request", start_time=1):
         mark()
+
+
+def first_span_after_a_long_start():
+    """The start-up makes many calls with a variable of its own set, and no span."""
+    contextvars.ContextVar("precision").set(28)
+    for _ in range(1500):
+        os.getppid()
+    for extra_calls in range(4):
+        reader, writer = multiprocessing.Pipe()
+        if os.fork() == 0:
+            for _ in range(extra_calls):
+                os.getppid()
+            writer.send(pool_job((0, 0, False, trace.TraceFlags(0))))
+            os._exit(0)
+        spans, marks = reader.recv()
+        telemetry.spans.extend(spans)
+        telemetry.marks.extend(marks)
+        os.wait()

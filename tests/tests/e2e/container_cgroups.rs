@@ -194,3 +194,26 @@ fn without_the_hosts_mount_a_process_in_another_container_still_has_its_id() {
     let resource = &outcome.call("control", "openat").resource;
     assert_eq!(resource.text("container.id"), Some(&*id(2)));
 }
+
+#[test]
+fn a_filter_takes_the_hosts_name_of_a_cgroup_beside_the_agents_namespace() {
+    let pod = Pod::create();
+    let app = start_in(&pod.sibling);
+    let rule = format!("cgroup={}", pod.sibling.path());
+    let ps = Program::kernspan().args(["ps", "--pid", &app.pid().to_string(), "--exclude", &rule]);
+    assert!(
+        Process::complete(pod.enter(ps))
+            .assert_success()
+            .stdout
+            .contains("excluded by")
+    );
+}
+
+#[test]
+fn members_outside_the_agents_pid_namespace_are_warned_of() {
+    let cgroup = Cgroup::create();
+    let _app = start_in(&cgroup);
+    let ps = Program::kernspan().args(["ps", "--cgroup", cgroup.path()]);
+    let apart = Program::shell(r#"exec unshare --pid --fork --mount-proc "$@""#).wrapping(ps);
+    Process::complete(apart).assert_says(&["outside kernspan's pid namespace"]);
+}

@@ -47,6 +47,11 @@ fn a_pool_forked_in_a_span_gives_it_no_calls_of_later_requests() {
 }
 
 #[test]
+fn a_workers_first_span_gets_its_calls_after_a_long_start_with_none() {
+    assert_right_parent_or_silence("contexts.first_span_after_a_long_start");
+}
+
+#[test]
 fn a_remote_span_takes_no_calls() {
     assert_right_parent_or_silence("contexts.remote_span");
 }

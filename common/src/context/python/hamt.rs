@@ -20,8 +20,8 @@ const LEVELS: u32 = 7;
 const SEARCH_STEPS: u32 = 1 << 15;
 /// The most variables that are searched again at each call, until the SDK's is found.
 const SHORT_SEARCH: u64 = 8;
-/// A process that has shown no span after this many searches may have no SDK. From then on a search of N variables
-/// is made at every Nth call, which costs a call about a microsecond.
+/// A process that has shown no span after this many searches may have no SDK. From then on a search of N variables,
+/// unless it is a short one of a new trie, is made at one call in N, which costs a call about a microsecond.
 const FREE_SEARCHES: u64 = 1024;
 
 enum Child {
@@ -57,13 +57,16 @@ impl<M: Memory> Walker<'_, M> {
         if route.variable == 0 {
             // A trie never changes, so a long search is not repeated. A short one is, as addresses are reused.
             let identity = mix(mix(mix(1, hamt), root), count) << 1;
+            let is_short_and_new = count <= SHORT_SEARCH && route.searched != identity;
             match route.searched ^ identity {
                 0 if count > SHORT_SEARCH => return Err(Miss::NoSpan),
                 1 => return Err(Miss::TooLarge),
                 _ => {}
             }
             route.searches = route.searches.wrapping_add(1);
-            if route.searches > FREE_SEARCHES && !route.searches.is_multiple_of(count) {
+            // Not every Nth: a process that repeats itself could make all its calls in spans between those.
+            let is_drawn = mix(0, route.searches).is_multiple_of(count);
+            if route.searches > FREE_SEARCHES && !is_short_and_new && !is_drawn {
                 return Err(Miss::NoSpan);
             }
             let variable = self.search(root).inspect_err(|&miss| {
