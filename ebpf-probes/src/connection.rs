@@ -7,7 +7,7 @@ use aya_ebpf::{
 };
 
 use kernspan_common::{
-    connection::{Bytes, Caller, Connection, Handled, Whose},
+    connection::{Bytes, Caller, Connection, Handled, Side, Whose},
     context::{Attribution, Miss},
     memory::Memory,
     mix,
@@ -55,8 +55,7 @@ fn find_parent(context: &BtfTracePointContext) -> Result<(), Miss> {
     let span = thread.call.key.parent.span_id;
     let as_it_is = if span == 0 { Err(Miss::NoSpan) } else { Ok(()) };
 
-    let file = syscall::endpoint(context)?;
-    let stream = file.stream(thread.call.key.process)?;
+    let stream = thread.stream;
     if shape.role == Role::CLOSE {
         let _ = CONNECTIONS.remove(stream.key);
         return as_it_is;
@@ -66,24 +65,21 @@ fn find_parent(context: &BtfTracePointContext) -> Result<(), Miss> {
         note_server(process);
         return as_it_is;
     }
-    let Ok(accepted) = stream.was_accepted() else {
-        return as_it_is;
-    };
-    let Some(connection) = connection_of(stream) else {
+    let Some(connection) = connection_of(stream, shape.role == Role::CONNECT) else {
         return as_it_is;
     };
 
     let caller = caller(thread);
-    let on_loop = shape.role == Role::RECEIVE && file.is_watched_by_epoll();
+    let on_loop = shape.role == Role::RECEIVE && stream.file.is_watched_by_epoll();
     let whose = if shape.role == Role::SEND {
         connection.recognise(|| first_buffer(thread).ok());
         connection
             .flush(tid)
-            .unwrap_or_else(|| send(process, connection, &caller, accepted))
+            .unwrap_or_else(|| send(process, connection, &caller))
     } else if shape.role == Role::CONNECT {
         connection.connect(&caller);
         Whose::Caller
-    } else if accepted {
+    } else if connection.side == Side::SERVER {
         connection.receive_request(&caller, on_loop, bpf::now)
     } else {
         connection.receive_reply(&User, &caller, on_loop)
@@ -126,16 +122,21 @@ fn find_parent(context: &BtfTracePointContext) -> Result<(), Miss> {
 #[inline(always)]
 pub fn queue_write(process: &mut Process, thread: &Thread, descriptor: u64) -> Result<(), Miss> {
     let stream = File::of_descriptor(descriptor)?.stream(process.facts.id)?;
-    let accepted = stream.was_accepted()?;
-    let connection = connection_of(stream).ok_or(Miss::NoSpan)?;
-    connection.queue(|connection| _ = send(process, connection, &caller(thread), accepted));
+    let connection = connection_of(stream, false).ok_or(Miss::NoSpan)?;
+    connection.queue(|connection| _ = send(process, connection, &caller(thread)));
     Ok(())
 }
 
 #[inline(always)]
-fn connection_of(stream: Stream) -> Option<&'static mut Connection> {
+fn connection_of(stream: Stream, connects: bool) -> Option<&'static mut Connection> {
     static BLANK: Connection = bytemuck::zeroed();
-    entry_or(&CONNECTIONS, stream.key, &BLANK)
+    let connection = entry_or(&CONNECTIONS, stream.key, &BLANK)?;
+    if connects {
+        connection.side = Side::CLIENT;
+    } else if connection.side == Side::UNKNOWN {
+        connection.side = stream.side().ok()?;
+    }
+    (connection.side != Side::NEITHER).then_some(connection)
 }
 
 #[inline(always)]
@@ -150,13 +151,8 @@ fn caller(thread: &Thread) -> Caller<'_> {
 }
 
 #[inline(always)]
-fn send(
-    process: &mut Process,
-    connection: &mut Connection,
-    caller: &Caller,
-    accepted: bool,
-) -> Whose {
-    if !accepted {
+fn send(process: &mut Process, connection: &mut Connection, caller: &Caller) -> Whose {
+    if connection.side == Side::CLIENT {
         return connection.send_request(caller);
     }
 

@@ -1,5 +1,6 @@
 //! From a descriptor of the current process to the file or socket behind it.
 
+use bytemuck::{Pod, Zeroable};
 use kernspan_common::{context::Miss, memory::Memory, mix, process::ProcessId, record::CallKey};
 
 use crate::{
@@ -13,7 +14,8 @@ use crate::{
 const S_IFMT: u16 = 0o170_000;
 const S_IFSOCK: u16 = 0o140_000;
 
-#[derive(Clone, Copy)]
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 pub struct File {
     /// The `struct file`; 0 for the working directory, which has none.
     address: u64,
@@ -70,7 +72,11 @@ impl File {
         // Addresses are reused at once, and inode numbers after 2³² sockets.
         let number = Kernel.word(inode, offset!(inode_number))?;
         let key = mix(mix(mix(1, process.bits()), inode), number);
-        Stream::new(Kernel.word(self.address, offset!(file_private))?, key)
+        Stream::new(
+            *self,
+            Kernel.word(self.address, offset!(file_private))?,
+            key,
+        )
     }
 
     /// Makes this file, or this socket's peer, the subject of a call.

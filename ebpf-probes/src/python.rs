@@ -59,19 +59,16 @@ fn find_parent(context: &BtfTracePointContext) -> Result<u32, Miss> {
     {
         return Ok(SUBPROCESS_SLOT);
     }
-    let on_stream =
-        syscall::endpoint(context).is_ok_and(|file| file.stream(process.facts.id).is_ok());
-    if !on_stream {
+    let Ok(stream) = syscall::endpoint(context).and_then(|file| file.stream(process.facts.id))
+    else {
         outcome?;
-    } else if let Err(miss) = outcome {
+        return note_walk(process, &walker, worker, true).map(|_| BEGIN_CALL_SLOT);
+    };
+    if let Err(miss) = outcome {
         count_miss(miss);
     }
-    note_walk(process, &walker, worker, outcome.is_ok())?;
-    Ok(if on_stream {
-        CONNECTION_SLOT
-    } else {
-        BEGIN_CALL_SLOT
-    })
+    note_walk(process, &walker, worker, outcome.is_ok())?.stream = stream;
+    Ok(CONNECTION_SLOT)
 }
 
 #[inline(always)]
@@ -114,7 +111,7 @@ fn note_walk(
     walker: &Walker<User>,
     worker: Worker,
     sampled: bool,
-) -> Result<&'static Thread, Miss> {
+) -> Result<&'static mut Thread, Miss> {
     let thread = Thread::current_or_new()?;
     thread.set_terms(process.facts.id, Attribution::Context, (Proviso::NONE, 0));
     thread.worker = worker;

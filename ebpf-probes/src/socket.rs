@@ -1,7 +1,8 @@
 //! Sockets, and a call's peer: from its socket, or from the address that it was given or gave back.
 
-use bytemuck::Zeroable;
+use bytemuck::{Pod, Zeroable};
 use kernspan_common::{
+    connection::Side,
     context::Miss,
     kernel_offsets::ABSENT,
     memory::Memory,
@@ -12,6 +13,7 @@ use kernspan_common::{
 
 use crate::{
     bpf::{Kernel, User},
+    descriptor::File,
     maps::offset,
     names,
     ring::{self, WithTail},
@@ -29,8 +31,10 @@ const SUN_PATH_SIZE: u64 = 108;
 const SOCK_STREAM: u16 = 1;
 
 /// A stream socket.
-#[derive(Clone, Copy)]
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Stream {
+    pub file: File,
     socket: u64,
     /// Its identity in one process, whichever descriptor it is reached by.
     pub key: u64,
@@ -38,20 +42,25 @@ pub struct Stream {
 
 impl Stream {
     #[inline(always)]
-    pub fn new(socket: u64, key: u64) -> Result<Self, Miss> {
+    pub fn new(file: File, socket: u64, key: u64) -> Result<Self, Miss> {
         match Kernel.at(socket, offset!(socket_type))? {
-            SOCK_STREAM => Ok(Self { socket, key }),
+            SOCK_STREAM => Ok(Self { file, socket, key }),
             _ => Err(Miss::NoSpan),
         }
     }
 
-    /// Whether it came from `accept`, at any time and in any process. Such a socket is a copy of its listener, with
-    /// that one's backlog or, for Unix, its address. Fails for an end of a socket pair, which is neither side.
+    /// A socket that came from `accept`, at any time and in any process, is a copy of its listener: it has that one's
+    /// backlog or, for Unix, its address.
     #[inline(always)]
-    pub fn was_accepted(self) -> Result<bool, Miss> {
+    pub fn side(self) -> Result<Side, Miss> {
         let sock = Kernel.word(self.socket, offset!(socket_sock))?;
         if Kernel.at::<u16>(sock, offset!(sock_family))? != AF_UNIX {
-            return Ok(Kernel.at::<u32>(sock, offset!(sock_backlog))? != 0);
+            let backlog: u32 = Kernel.at(sock, offset!(sock_backlog))?;
+            return Ok(if backlog == 0 {
+                Side::CLIENT
+            } else {
+                Side::SERVER
+            });
         }
         if offset!(unix_peer) == ABSENT {
             return Err(Miss::NoSpan);
@@ -62,15 +71,13 @@ impl Stream {
                 .map(|address| address != 0)
         };
         let peer = Kernel.word(sock, offset!(unix_peer))?;
-        if peer != 0 && has_address(peer)? {
-            Ok(false)
+        Ok(if peer != 0 && has_address(peer)? {
+            Side::CLIENT
         } else if has_address(sock)? {
-            Ok(true)
-        } else if peer == 0 {
-            Ok(false)
+            Side::SERVER
         } else {
-            Err(Miss::NoSpan)
-        }
+            Side::NEITHER
+        })
     }
 }
 

@@ -14,6 +14,7 @@ use crate::{
     bpf::{self, User},
     go,
     maps::{count, entry, put},
+    socket::Stream,
     subprocess,
     task::{Task, current_ids},
 };
@@ -46,6 +47,8 @@ pub struct Thread {
     /// The key of the connection that waits for the call's outcome; else 0.
     pub connection: u64,
     pub worker: Worker,
+    /// The socket of a call that goes to `connection_enter`.
+    pub stream: Stream,
     pub arguments: [u64; 8],
     pub witness: Witness,
     /// The span under which an event loop last read, until the end of that turn of the loop; else 0.

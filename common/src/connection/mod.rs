@@ -66,10 +66,23 @@ pub enum Whose {
     Shared,
 }
 
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Side(u64);
+
+impl Side {
+    pub const UNKNOWN: Self = Self(0);
+    pub const CLIENT: Self = Self(1);
+    pub const SERVER: Self = Self(2);
+    /// An end of a socket pair, which gets no owner.
+    pub const NEITHER: Self = Self(3);
+}
+
 /// What is known of one socket in one process.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Connection {
+    pub side: Side,
     /// A span id of 0 stands for none.
     pub owner: Parent,
     witness: Witness,
