@@ -190,7 +190,7 @@ fn with_no_selector_the_candidates_in_its_pid_namespace_are_listed() {
         Program::new("unshare").args(["--pid", "--fork", "--mount-proc", "--kill-child"]);
     let keeper = Process::start(namespace.wrapping(GO.app()));
     let target = kernspan_tests::forked_pid(&keeper).to_string();
-    let inside = Program::new("nsenter").args(["--pid", "--mount", "--target", &target]);
+    let inside = Program::new("nsenter").args(["--pid", "--mount", "--root", "--target", &target]);
     assert_eq!(pids(inside.wrapping(ps(&[]))), [1]);
 }
 
